@@ -1,0 +1,50 @@
+"""kaldifeat, fed fixed tiles. Framing and dither stay ours: its edges differ from Kaldi's and its noise has no seed."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch  # kaldifeat's binary needs torch's libraries loaded first
+
+# isort: split
+import kaldifeat
+
+from fbankd_core import filters
+from fbankd_core.engines.tiled import Tile, TiledEngine, framed
+from fbankd_core.options import Options
+
+
+@lru_cache(maxsize=2)
+def _computer(options: Options, device: torch.device) -> Any:
+    theirs = kaldifeat.FbankOptions()
+    theirs.device = device
+    frame, mel = theirs.frame_opts, theirs.mel_opts
+    frame.samp_freq, frame.dither = options.sample_frequency, 0
+    frame.frame_length_ms, frame.frame_shift_ms = options.frame_length, options.frame_shift
+    frame.preemph_coeff, frame.remove_dc_offset = options.preemphasis_coefficient, options.remove_dc_offset
+    frame.window_type, frame.blackman_coeff = options.window_type, options.blackman_coeff
+    frame.round_to_power_of_two = options.round_to_power_of_two
+    mel.num_bins, mel.low_freq, mel.high_freq = options.num_mel_bins, options.low_freq, options.high_freq
+    mel.vtln_low, mel.vtln_high = options.vtln_low, options.vtln_high
+    for name in ("use_energy", "energy_floor", "raw_energy", "htk_compat", "use_log_fbank", "use_power"):
+        setattr(theirs, name, getattr(options, name))
+    return kaldifeat.Fbank(theirs)
+
+
+class KaldifeatEngine(TiledEngine):
+    name = "kaldifeat"
+
+    def unsupported(self, options: Options) -> str | None:
+        # An empty filter aborts the process, and kaldifeat's own rounding could empty a nearly empty one.
+        bank = filters.mel_bank(options)
+        if bank.empty_filters or np.maximum.reduceat(bank.weights, bank.edges[:-1]).min() < 1e-3:
+            return "it cannot do mel filters that cover no FFT bin"
+        return None
+
+    def features(self, tile: Tile) -> torch.Tensor:
+        features: torch.Tensor = _computer(tile.options, self.torch_device).compute(
+            framed(tile), tile.options.vtln_warp
+        )
+        return features

@@ -1,0 +1,124 @@
+"""The power spectrum of a frame per lane, in place.
+
+N real samples are read as N/2 complex ones: vector 2k is a real part and 2k + 1 its imaginary part. Decimation in
+frequency leaves the result in digit-reversed order, and it stays so: `slots[k]` says where bin k is.
+`roots` holds exp(-2 pi i k / N) as (real, imaginary) pairs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fbankd_core.engines.simd.jit import step
+from fbankd_core.engines.simd.vector import index_at, load, splat, splat_at, sqrt, store
+
+Array = Any
+Vector = Any
+
+
+@step
+def _root(roots: Array, index: int) -> tuple[Vector, Vector]:
+    return splat_at(roots, 2 * index), splat_at(roots, 2 * index + 1)
+
+
+@step
+def _store_turned(work: Array, at: int, real: Vector, imag: Vector, root: tuple[Vector, Vector]) -> None:
+    store(work, at, real * root[0] - imag * root[1])
+    store(work, at + 1, real * root[1] + imag * root[0])
+
+
+@step
+def _butterfly4(work: Array, at: int, gap: int) -> tuple[Vector, ...]:
+    ar, ai = load(work, at), load(work, at + 1)
+    br, bi = load(work, at + gap), load(work, at + gap + 1)
+    cr, ci = load(work, at + 2 * gap), load(work, at + 2 * gap + 1)
+    dr, di = load(work, at + 3 * gap), load(work, at + 3 * gap + 1)
+    sr, si, tr, ti = ar + cr, ai + ci, ar - cr, ai - ci
+    ur, ui, vr, vi = br + dr, bi + di, br - dr, bi - di
+    return sr + ur, si + ui, tr + vi, ti - vr, sr - ur, si - ui, tr - vi, ti + vr
+
+
+@step
+def _radix4(work: Array, size: int, block: int, roots: Array) -> None:
+    gap, blocks = block // 4, size // block
+    for number in range(blocks):  # the first butterfly of a block needs no turning
+        at = number * block
+        y = _butterfly4(work, at, gap)
+        for part in range(4):
+            store(work, at + part * gap, y[2 * part])
+            store(work, at + part * gap + 1, y[2 * part + 1])
+    for offset in range(1, gap // 2):
+        turn = 2 * offset * blocks
+        first, second, third = _root(roots, turn), _root(roots, 2 * turn), _root(roots, 3 * turn)
+        at = 2 * offset
+        while at < size:
+            y = _butterfly4(work, at, gap)
+            store(work, at, y[0])
+            store(work, at + 1, y[1])
+            _store_turned(work, at + gap, y[2], y[3], first)
+            _store_turned(work, at + 2 * gap, y[4], y[5], second)
+            _store_turned(work, at + 3 * gap, y[6], y[7], third)
+            at += block
+
+
+@step
+def _radix2(work: Array, size: int, block: int, roots: Array) -> None:
+    gap, blocks = block // 2, size // block
+    for number in range(blocks):
+        for offset in range(gap // 2):
+            at = number * block + 2 * offset
+            ar, ai, br, bi = load(work, at), load(work, at + 1), load(work, at + gap), load(work, at + gap + 1)
+            store(work, at, ar + br)
+            store(work, at + 1, ai + bi)
+            _store_turned(work, at + gap, ar - br, ai - bi, _root(roots, 2 * offset * blocks))
+
+
+@step
+def _any_radix(work: Array, size: int, block: int, roots: Array, radix: int, spare: Array) -> None:
+    """A plain DFT as the butterfly, for sizes that are not a power of two."""
+    gap, blocks = block // radix, size // block
+    for number in range(blocks):
+        for offset in range(gap // 2):
+            at = number * block + 2 * offset
+            for part in range(radix):
+                store(spare, 2 * part, load(work, at + part * gap))
+                store(spare, 2 * part + 1, load(work, at + part * gap + 1))
+            for out in range(radix):
+                real = imag = splat(0)
+                turn, turn_step = 0, out * (size // radix)
+                for part in range(radix):
+                    xr, xi = load(spare, 2 * part), load(spare, 2 * part + 1)
+                    cos, sin = _root(roots, turn)
+                    real, imag = real + (xr * cos - xi * sin), imag + (xr * sin + xi * cos)
+                    turn += turn_step - size if turn + turn_step >= size else turn_step
+                _store_turned(work, at + out * gap, real, imag, _root(roots, 2 * offset * blocks * out))
+
+
+@step
+def spectrum(work: Array, size: int, radices: Array, roots: Array, slots: Array, power: bool, spare: Array) -> None:
+    """Leave |2 X[k]|, squared if `power`, at `slots[k]` for 0 < k < size / 2. No mel filter covers bin 0."""
+    block = size
+    for radix in radices:
+        if radix == 4:
+            _radix4(work, size, block, roots)
+        elif radix == 2:
+            _radix2(work, size, block, roots)
+        else:
+            _any_radix(work, size, block, roots, radix, spare)
+        block //= radix
+
+    # Bins k and N/2 - k of the real transform both come from those two bins of the complex one.
+    for k in range(1, size // 4 + 1):
+        low, high = index_at(slots, k), index_at(slots, size // 2 - k)
+        a, b, c, d = load(work, low), load(work, low + 1), load(work, high), load(work, high + 1)
+        cos, sin = _root(roots, k)
+        even_real, even_imag, odd_real, odd_imag = a + c, b - d, b + d, c - a
+        turned_real, turned_imag = odd_real * cos - odd_imag * sin, odd_real * sin + odd_imag * cos
+        real, imag = even_real + turned_real, even_imag + turned_imag
+        low_power = real * real + imag * imag
+        real, imag = even_real - turned_real, even_imag - turned_imag
+        high_power = real * real + imag * imag
+        if not power:
+            low_power, high_power = sqrt(low_power), sqrt(high_power)
+        store(work, low, low_power)
+        store(work, high, high_power)

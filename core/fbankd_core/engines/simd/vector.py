@@ -1,0 +1,219 @@
+"""An explicit SIMD type for Numba: `LANES` float32 values in one register, with the operations the kernel needs.
+
+LLVM lowers these to whatever the CPU has. Nothing here checks a bound: `plan.py` sizes every array.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fbankd_core import dither
+
+
+def _register_width() -> int:
+    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+LANES = _register_width()
+
+_INT = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_INT, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+_FUSE = ("contract",)  # allows fused multiply-add and nothing else of fast-math
+
+Value = Any  # an LLVM value
+Builder = Any
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    type_callable(python_operator)(lambda _: lambda a, b: vector if a == b == vector else None)
+    lower_builtin(python_operator, _VectorType, _VectorType)(
+        lambda _, builder, __, args: getattr(builder, instruction)(*args, flags=_FUSE)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+
+
+def _operation(result: Any, *wanted: Any) -> Callable[[Callable[..., Value]], Any]:
+    """Make `emit(builder, *values)` callable from Numba. An argument wanted as `Array` arrives as its data pointer."""
+
+    def define(emit: Callable[..., Value]) -> Any:
+        def typer(_: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Builder, signature: Any, packed: Any) -> Value:
+                values = [
+                    context.make_array(have)(context, builder, value).data
+                    if want is types.Array
+                    else context.cast(builder, value, have, want)
+                    for value, have, want in zip(
+                        cgutils.unpack_tuple(builder, packed[0]), signature.args[0], wanted, strict=True
+                    )
+                ]
+                emitted = emit(builder, *values)
+                return context.get_dummy_value() if result is types.void else emitted
+
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        typer.__name__ = emit.__name__
+        return intrinsic(typer)
+
+    return define
+
+
+def _floats(value: float) -> Value:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+def _ints(value: int) -> Value:
+    return ir.Constant(_INTS, [value] * LANES)
+
+
+def _spread(builder: Builder, scalar: Value) -> Value:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined), scalar, _INT(0))
+    return builder.shuffle_vector(first, first, _ints(0))
+
+
+def _slot(builder: Builder, data: Value, index: Value) -> Value:
+    return builder.gep(builder.bitcast(data, _FLOATS.as_pointer()), [index])
+
+
+def _transpose(builder: Builder, rows: list[Value]) -> list[Value]:
+    """Swap ever larger blocks across the diagonal: log2(LANES) rounds of one two-source shuffle per row."""
+    rows, step = list(rows), 1
+    while step < LANES:
+        low = ir.Constant(_INTS, [LANES + lane - step if lane & step else lane for lane in range(LANES)])
+        high = ir.Constant(_INTS, [LANES + lane if lane & step else lane + step for lane in range(LANES)])
+        for row in range(LANES):
+            if not row & step:
+                pair = rows[row], rows[row + step]
+                rows[row], rows[row + step] = builder.shuffle_vector(*pair, low), builder.shuffle_vector(*pair, high)
+        step *= 2
+    return rows
+
+
+def _row_pointer(builder: Builder, addresses: Value, row: int, byte_offset: Value, pointee: Any) -> Value:
+    address = builder.load(builder.gep(addresses, [_INT(row)]))
+    return builder.inttoptr(builder.add(address, byte_offset), pointee.as_pointer())
+
+
+@_operation(vector, types.float32)
+def splat(builder: Builder, value: Value) -> Value:
+    return _spread(builder, value)
+
+
+@_operation(vector, types.Array, types.int64)
+def splat_at(builder: Builder, table: Value, index: Value) -> Value:
+    return _spread(builder, builder.load(builder.gep(table, [index])))
+
+
+@_operation(types.int64, types.Array, types.int64)
+def index_at(builder: Builder, table: Value, index: Value) -> Value:
+    """`table[index]` without the test for a negative index."""
+    return builder.load(builder.gep(table, [index]))
+
+
+@_operation(vector, types.Array, types.int64)
+def load(builder: Builder, data: Value, index: Value) -> Value:
+    """The `index`th whole vector of an array."""
+    return builder.load(_slot(builder, data, index), align=4)
+
+
+@_operation(types.void, types.Array, types.int64, vector)
+def store(builder: Builder, data: Value, index: Value, value: Value) -> None:
+    builder.store(value, _slot(builder, data, index), align=4)
+
+
+def _rows_to_lanes(element: Any, size: int) -> Any:
+    def rows_to_lanes(builder: Builder, addresses: Value, column: Value, data: Value) -> None:
+        """Read `LANES` samples from `column` on at each row address; store them as the vectors from `column` on."""
+        offset = builder.mul(column, column.type(size))
+        rows = [builder.load(_row_pointer(builder, addresses, row, offset, element), align=1) for row in range(LANES)]
+        if element is _SHORTS:
+            rows = [builder.sitofp(row, _FLOATS) for row in rows]
+        for step, value in enumerate(_transpose(builder, rows)):
+            builder.store(value, _slot(builder, data, builder.add(column, column.type(step))), align=4)
+
+    return _operation(types.void, types.Array, types.int64, types.Array)(rows_to_lanes)
+
+
+int16_rows_to_lanes = _rows_to_lanes(_SHORTS, 2)
+float32_rows_to_lanes = _rows_to_lanes(_FLOATS, 4)
+
+
+@_operation(types.void, types.Array, types.int64, types.Array)
+def lanes_to_rows(builder: Builder, data: Value, column: Value, addresses: Value) -> None:
+    """The reverse of `float32_rows_to_lanes`."""
+    offset = builder.mul(column, column.type(4))
+    slots = [_slot(builder, data, builder.add(column, column.type(step))) for step in range(LANES)]
+    for row, value in enumerate(_transpose(builder, [builder.load(slot, align=4) for slot in slots])):
+        builder.store(value, _row_pointer(builder, addresses, row, offset, _FLOATS), align=1)
+
+
+@_operation(vector, vector, vector)
+def maximum(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_operation(vector, vector)
+def sqrt(builder: Builder, value: Value) -> Value:
+    signature = ir.FunctionType(_FLOATS, [_FLOATS])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.sqrt.v{LANES}f32"), [value])
+
+
+@_operation(vector, vector)
+def log(builder: Builder, value: Value) -> Value:
+    """Natural log of positive normal numbers, to float32 accuracy.
+
+    With value = m * 2**e and m in [sqrt(1/2), sqrt(2)), log m = 2 atanh(s) for s = (m - 1) / (m + 1). As |s| < 0.172,
+    four terms of the series leave an error below 3e-8.
+    """
+    bits = builder.bitcast(value, _INTS)
+    exponent = builder.ashr(builder.sub(bits, _ints(0x3F3504F3)), _ints(23))  # the bits of sqrt(1/2)
+    mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, _ints(23))), _FLOATS)
+    ratio = builder.fdiv(builder.fsub(mantissa, _floats(1)), builder.fadd(mantissa, _floats(1)))
+    square, series = builder.fmul(ratio, ratio), _floats(2 / 7)
+    for coefficient in (2 / 5, 2 / 3, 2):
+        series = builder.fadd(builder.fmul(series, square, flags=_FUSE), _floats(coefficient), flags=_FUSE)
+    whole = builder.fmul(builder.sitofp(exponent, _FLOATS), _floats(math.log(2)), flags=_FUSE)
+    return builder.fadd(whole, builder.fmul(series, ratio), flags=_FUSE)
+
+
+@_operation(vector, vector, types.int64)
+def noise(builder: Builder, keys: Value, position: Value) -> Value:
+    """The centred byte sum of `fbankd_core.dither`, for frame keys loaded as a vector."""
+    step = builder.mul(builder.trunc(position, _INT), _INT(dither.STEP))
+    words = builder.add(builder.bitcast(keys, _INTS), _spread(builder, step))
+    for shift, multiplier in zip((16, 15), dither.MULTIPLIERS, strict=True):
+        words = builder.mul(builder.xor(words, builder.lshr(words, _ints(shift))), _ints(multiplier))
+    words = builder.xor(words, builder.lshr(words, _ints(16)))
+    even_bytes = _ints(0x00FF00FF)
+    pairs = builder.add(builder.and_(words, even_bytes), builder.and_(builder.lshr(words, _ints(8)), even_bytes))
+    total = builder.add(builder.and_(pairs, _ints(0xFFFF)), builder.lshr(pairs, _ints(16)))
+    return builder.fsub(builder.sitofp(total, _FLOATS), _floats(dither.MEAN))

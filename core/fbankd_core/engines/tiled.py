@@ -1,0 +1,176 @@
+"""What the torch-based engines share: packing spans into a fixed tile, and moving it to the device and back."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fbankd_core import dither
+from fbankd_core.engines.base import DeviceError, Engine, Span, sample_scale
+from fbankd_core.errors import describe
+from fbankd_core.framing import copy_mirrored
+from fbankd_core.options import MAX_SHIFT, Options
+from fbankd_core.sizes import MIB
+
+# A tile is sized in values, rows times width, so that long windows take fewer rows and no more memory.
+CPU_TILE_VALUES = 1 << 18
+CUDA_TILE_VALUES = 1 << 22
+LEAST_TILE_VALUES = MAX_SHIFT
+LEAST_ROW_WIDTH = 256
+BYTES_PER_VALUE = 64  # the temporaries of one tile at their peak, which is while dither is hashed
+TABLE_BYTES = 24 * MIB  # cached mel matrices at their largest
+
+Piece = tuple[Span, int, int]  # a span, the first of its frames that is in the tile, and how many are
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile on the device. Rows from `count` on are padding that starts at sample 0."""
+
+    options: Options
+    samples: Tensor  # int16 or float32, unpadded stretches back to back
+    starts: Tensor  # (rows,) int64: where each frame begins in `samples`
+    keys: Tensor  # (rows,) int64: each frame's dither key, below 2**32
+    count: int
+    scale: float
+
+
+class _Stage:
+    """Buffers for one tile in flight, allocated once and pinned on CUDA, with the stream that moves them."""
+
+    def __init__(self, device: torch.device, values: int) -> None:
+        on_cuda = device.type == "cuda"
+        self.samples = torch.zeros(values * 4, dtype=torch.uint8, pin_memory=on_cuda)
+        self.index = torch.zeros(2 * (values // LEAST_ROW_WIDTH), dtype=torch.int64, pin_memory=on_cuda)
+        self.out = torch.zeros(values, dtype=torch.float32, pin_memory=on_cuda)
+        self.stream = torch.cuda.Stream(device) if on_cuda else None
+        self.pieces: list[Piece] = []
+
+    def unload(self) -> None:
+        """Wait for the tile and hand its rows to their spans."""
+        pieces, self.pieces, at = self.pieces, [], 0
+        if pieces and self.stream is not None:
+            self.stream.synchronize()
+        for span, first, frames in pieces:
+            rows = self.out.numpy()[at : at + frames * span.options.dim]
+            span.out[first : first + frames] = rows.reshape(frames, -1)
+            span.finite &= bool(np.isfinite(rows.max()))
+            at += len(rows)
+
+
+class TiledEngine(Engine):
+    def __init__(self, device: str = "cpu", device_bytes: int | None = None) -> None:
+        self.device = device
+        self.torch_device = torch.device(device)
+        on_cuda = self.torch_device.type == "cuda"
+        self.tile_values = CUDA_TILE_VALUES if on_cuda else CPU_TILE_VALUES
+        stages = 2 if on_cuda else 1  # one is packed and copied while the other computes
+        while device_bytes and self.tile_values > LEAST_TILE_VALUES:
+            if stages * self.tile_values * BYTES_PER_VALUE + TABLE_BYTES <= device_bytes:
+                break
+            self.tile_values //= 2
+        self.tile_frames = 4 * self.tile_values // 512  # several tiles a call, so that they overlap
+        self.scratch_bytes = TABLE_BYTES + (0 if on_cuda else self.tile_values * BYTES_PER_VALUE)
+        self._stages = deque(_Stage(self.torch_device, self.tile_values) for _ in range(stages))
+
+    @abstractmethod
+    def features(self, tile: Tile) -> Tensor:
+        """A (rows, dim) tensor whose first `tile.count` rows are the tile's features. NaN must come through."""
+
+    def compute(self, spans: Sequence[Span]) -> None:
+        while True:
+            try:
+                with torch.inference_mode(), torch.autocast(self.torch_device.type, enabled=False):
+                    return self._compute(spans)
+            except torch.cuda.OutOfMemoryError as error:
+                if self.tile_values <= LEAST_TILE_VALUES:
+                    raise DeviceError(f"out of device memory at the smallest tile: {describe(error)}") from error
+                self.tile_values //= 2
+            except Exception as error:
+                if self.device != "cpu" and not isinstance(error, MemoryError):
+                    raise DeviceError(describe(error)) from error
+                if "allocate memory" in str(error):  # how torch reports the CPU fence
+                    raise MemoryError(describe(error)) from error
+                raise
+            finally:
+                for stage in self._stages:
+                    stage.pieces = []
+            self._release_device_memory()
+
+    def _release_device_memory(self) -> None:
+        if self.torch_device.type == "cuda":
+            torch.cuda.synchronize(self.torch_device)  # nothing may still be copying from the stages
+            torch.cuda.empty_cache()
+
+    def _compute(self, spans: Sequence[Span]) -> None:
+        for _, same_type in itertools.groupby(spans, key=lambda span: span.run.samples.dtype):
+            group = list(same_type)
+            options = group[0].options
+            rows = self.tile_values // max(options.fft_size, options.dim, options.shift, LEAST_ROW_WIDTH)
+            for pieces in _fill_tiles(group, rows):
+                self._stages.rotate()
+                self._stages[0].unload()
+                self._launch(self._stages[0], pieces, rows)
+        for stage in self._stages:
+            stage.unload()
+
+    def _launch(self, stage: _Stage, pieces: list[Piece], rows: int) -> None:
+        options, example = pieces[0][0].options, pieces[0][0].run.samples
+        samples = stage.samples.view(torch.int16 if example.dtype.kind == "i" else torch.float32)
+        index = stage.index[: 2 * rows].view(2, rows)
+        staged, (starts, keys) = samples.numpy(), index.numpy()
+        used = count = 0
+        for span, first, frames in pieces:
+            length = (frames - 1) * options.shift + options.window_size
+            copy_mirrored(span.run.samples, span.run.start + first * options.shift, staged[used : used + length])
+            starts[count : count + frames] = np.arange(used, used + frames * options.shift, options.shift)
+            if options.dither:
+                keys[count : count + frames] = dither.frame_keys(span.seed, span.run.first_frame + first, frames)
+            used, count = used + length, count + frames
+        starts[count:] = 0
+
+        with contextlib.nullcontext() if stage.stream is None else torch.cuda.stream(stage.stream):
+            samples, index = (part.to(self.torch_device, non_blocking=True) for part in (samples[:used], index))
+            features = self.features(Tile(options, samples, index[0], index[1], count, sample_scale(options, example)))
+            stage.out[: count * options.dim].view(count, -1).copy_(features[:count], non_blocking=True)
+        stage.pieces = pieces
+
+
+def _fill_tiles(spans: list[Span], rows: int) -> Iterator[list[Piece]]:
+    pieces: list[Piece] = []
+    room = rows
+    for span in spans:
+        first = 0
+        while frames := min(room, span.run.frames - first):
+            pieces.append((span, first, frames))
+            first, room = first + frames, room - frames
+            if not room:
+                yield pieces
+                pieces, room = [], rows
+    if pieces:
+        yield pieces
+
+
+def framed(tile: Tile) -> Tensor:
+    """The tile as a (rows, window) float32 matrix, scaled and dithered."""
+    width = tile.options.window_size
+    frames = tile.samples.unfold(0, width, 1).index_select(0, tile.starts).float().mul_(tile.scale)
+    if tile.options.dither:
+        words = tile.keys[:, None] + torch.arange(width, device=frames.device) * dither.STEP
+        for shift, multiplier in zip((16, 15), dither.MULTIPLIERS, strict=True):
+            words &= 0xFFFFFFFF
+            words.bitwise_xor_(words >> shift).mul_(multiplier)
+        words &= 0xFFFFFFFF
+        words ^= words >> 16
+        words = (words & 0x00FF00FF).add_((words >> 8).bitwise_and_(0x00FF00FF))
+        byte_sum = (words & 0xFFFF).add_(words >> 16).float()
+        frames.add_(byte_sum.sub_(dither.MEAN), alpha=tile.options.dither * dither.UNIT)
+    return frames

@@ -1,0 +1,25 @@
+"""Kaldi's own programs, as the reference."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import kaldiio
+import pytest
+import soundfile
+
+needs_kaldi = pytest.mark.skipif(
+    not shutil.which("compute-fbank-feats"), reason="Kaldi is not on PATH (conda-forge: kaldi=5.5.1172=cpu*)"
+)
+
+
+def compute_fbank_feats(samples, options):
+    """Features of int16 samples, with `options` over Kaldi's defaults."""
+    flags = [f"--{name.replace('_', '-')}={str(value).lower()}" for name, value in {"dither": 0, **options}.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        soundfile.write(Path(folder, "a.wav"), samples, options.get("sample_frequency", 16000))
+        Path(folder, "wav.scp").write_text("a a.wav\n")
+        command = ["compute-fbank-feats", *flags, "scp:wav.scp", "ark:feats.ark"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return dict(kaldiio.load_ark(f"{folder}/feats.ark"))["a"]

@@ -1,0 +1,66 @@
+"""From decoded blocks to what the options ask for: one channel at `sample_frequency`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fbankd_core.audio.arrays import to_engine_type, to_float
+from fbankd_core.audio.decoder import BLOCK_VALUES, Block, Decoder
+from fbankd_core.errors import AudioError
+from fbankd_core.framing import Samples
+from fbankd_core.options import Options
+
+
+def check_channel(channels: int, channel: int | str | None) -> None:
+    if channel is None and channels > 1:
+        raise AudioError(
+            f"the audio has {channels} channels; set the channel option to one of 0 to {channels - 1}, or to mix",
+            code="channel_required",
+        )
+    if isinstance(channel, int) and channel >= channels:
+        raise AudioError(
+            f"channel={channel}, but the audio has {channels} channel(s), counted from 0", code="no_such_channel"
+        )
+
+
+def check_rate(rate: int, options: Options) -> None:
+    if rate != options.sample_frequency and not options.resample:
+        raise AudioError(
+            f"the audio is at {rate} Hz and sample_frequency is {options.sample_frequency}; set "
+            f"sample_frequency={rate} or resample=true",
+            code="wrong_sample_rate",
+        )
+
+
+def to_mono(block: Block, channel: int | str | None) -> Samples:
+    if channel != "mix" or block.shape[1] == 1:
+        return np.ascontiguousarray(to_engine_type(block[:, channel if isinstance(channel, int) else 0]))
+    total = to_float(block[:, 0]).copy()
+    with np.errstate(all="ignore"):  # non-finite samples are refused later
+        for other in range(1, block.shape[1]):
+            total += to_float(block[:, other])
+    return total / np.float32(block.shape[1])
+
+
+def resampled(blocks: Iterable[Samples], rate: int, target: int) -> Iterator[Samples]:
+    if rate == target:
+        yield from blocks
+        return
+    import soxr
+
+    stream = soxr.ResampleStream(rate, target, 1, dtype="float32", quality="HQ")
+    step = min(BLOCK_VALUES, BLOCK_VALUES * rate // target)  # so that upsampling makes no large block
+    for block in blocks:
+        for start in range(0, len(block), step):
+            # soxr wants aligned samples, which a view into an upload need not be.
+            yield stream.resample_chunk(np.require(to_float(block[start : start + step]), requirements=["A", "C"]))
+    yield stream.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def conform(decoder: Decoder, options: Options) -> Iterator[Samples]:
+    check_channel(decoder.channels, options.channel)
+    check_rate(decoder.rate, options)
+    mono = (to_mono(block, options.channel) for block in decoder.blocks())
+    return resampled(mono, decoder.rate, options.sample_frequency)

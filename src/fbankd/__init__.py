@@ -1,0 +1,1 @@
+from fbankd.local import fbank

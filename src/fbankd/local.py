@@ -1,0 +1,111 @@
+"""Features in the caller's own process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from fbankd_core import dither, features, filters
+from fbankd_core.audio import arrays, conform, files
+from fbankd_core.audio.decoder import Decoder
+from fbankd_core.buffers import MemoryBuffer
+from fbankd_core.engines.base import Engine, Span
+from fbankd_core.errors import OptionError
+from fbankd_core.framing import Features, whole_run
+from fbankd_core.options import MAX_RATE, MIN_RATE, Options, checked, resolve, whole
+
+_MAX_TRUSTED_VALUES = 1 << 26  # a header's claim sizes the first allocation only up to here
+
+
+def fbank(audio: Any, sample_rate: int | None = None, **options: Any) -> Features:
+    """Kaldi's fbank features of one recording, as a (frames, dim) float32 array.
+
+    `audio` is an array or CPU tensor (floats on the ±1 scale, or integers on their type's), a path, or the bytes of
+    an audio file. `sample_rate` is the rate of an array, `sample_frequency` if not given; a file states its own.
+    `options` are `preset` and any option that overrides it. Safe to call from many threads and after a fork.
+    """
+    resolved = resolve(options)
+    if warning := _warning(resolved):
+        warnings.warn(warning, stacklevel=2)
+    rate = parse_rate(sample_rate, resolved)
+    if is_file(audio):
+        with contextlib.ExitStack() as stack:
+            in_memory = isinstance(audio, (bytes, bytearray))
+            decoder = files.open_decoder(
+                MemoryBuffer(audio) if in_memory else stack.enter_context(files.open_path(audio))
+            )
+            stack.callback(decoder.close)
+            if sample_rate is not None and rate != decoder.rate:
+                raise OptionError(
+                    f"sample_rate={rate}, but the file is at {decoder.rate} Hz; leave sample_rate out for files, and "
+                    "choose the features' rate with sample_frequency"
+                )
+            out = _streamed(decoder, resolved)
+    else:
+        columns = arrays.as_columns(audio)
+        ready = columns.shape[1] == 1 and columns.flags.c_contiguous and columns.dtype in (np.int16, np.float32)
+        if ready and rate == resolved.sample_frequency and not resolved.channel:
+            out = _in_one_call(columns[:, 0], resolved)
+        else:
+            out = _streamed(arrays.ArrayDecoder(columns, rate), resolved)
+    if resolved.subtract_mean:
+        done = 0
+        for block in features.read_back(MemoryBuffer(out), resolved):
+            if block is not None:
+                out[done : done + len(block)] = block
+                done += len(block)
+    return out
+
+
+def is_file(audio: Any) -> bool:
+    return isinstance(audio, (str, os.PathLike, bytes, bytearray))
+
+
+def parse_rate(sample_rate: Any, options: Options) -> int:
+    if sample_rate is None or sample_rate == options.sample_frequency:
+        return options.sample_frequency
+    return int(checked("sample_rate", sample_rate, whole(MIN_RATE, MAX_RATE)))
+
+
+_warning = lru_cache(maxsize=8)(filters.empty_filter_warning)
+
+
+@cache
+def _engine() -> Engine:
+    from fbankd_core.engines.choice import probed
+
+    return probed("simd", "cpu")
+
+
+def _in_one_call(samples: Any, options: Options) -> Features:
+    run = whole_run(options, samples)
+    span = Span(options, run, dither.seed_for_recording(options), np.empty((run.frames, options.dim), np.float32))
+    _engine().compute([span])
+    span.check_finite()
+    return span.out
+
+
+def _streamed(decoder: Decoder, options: Options) -> Features:
+    expected = features.expected_frames(options, decoder.claimed_samples or 0, decoder.rate)
+    out = np.empty((min(expected, _MAX_TRUSTED_VALUES // options.dim), options.dim), np.float32)
+    done = 0
+
+    def allocate(frames: int) -> Features:
+        nonlocal done
+        done += frames
+        if done > len(out):  # in place, so that a long recording is never held twice
+            roomy = done * 5 // 4
+            out.resize((min(roomy, expected) if done <= expected else roomy, options.dim), refcheck=False)
+        return out[done - frames : done]
+
+    blocks = conform.conform(decoder, options)
+    for span in features.spans(options, blocks, dither.seed_for_recording(options), 1 << 14, allocate):
+        _engine().compute([span])
+        span.check_finite()
+    out.resize((done, options.dim), refcheck=False)
+    return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from fbankd_core.errors import SetupError, describe
 from fbankd_core.sizes import GIB, MIB, format_size
 
@@ -30,15 +32,23 @@ def fence(device: str, budget: int) -> int:
 
     Call it before sizing an engine, and again after warm-up, when the context has grown.
     """
-    cards, index = count_devices(), int(device.partition(":")[2])
+    # torch reads both once. On Hopper it would keep 32 MiB for each stream, and NVIDIA's images force TF32 on.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:2")
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+    cards, index = count_devices(), int(device.partition(":")[2] or 0)
     if index >= cards:
         raise SetupError(f"there is no {device}: torch sees {cards} card(s)", code="device_unavailable")
     import torch
 
-    torch.cuda.set_device(index)
+    try:
+        torch.cuda.set_device(index)
+        torch.cuda.empty_cache()  # a lower fence stops growth, but takes back nothing that warm-up left cached
+        free, total = torch.cuda.mem_get_info(index)
+    except RuntimeError as error:
+        detail = f"{device} cannot be opened ({describe(error)}); check in nvidia-smi that it is not full or exclusive"
+        raise SetupError(detail, code="device_unavailable") from error
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.cufft_plan_cache[index].max_size = 4
-    free, total = torch.cuda.mem_get_info(index)
     context = min(total - free - torch.cuda.memory_reserved(index), CONTEXT_CEILING) + LATE_KERNELS
     if budget - context < LEAST_WORKING_BYTES:
         raise SetupError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from abc import abstractmethod
 from collections import deque
@@ -27,6 +28,10 @@ LEAST_TILE_VALUES = MAX_SHIFT
 LEAST_ROW_WIDTH = 256
 BYTES_PER_VALUE = 64  # the temporaries of one tile at their peak, which is while dither is hashed
 TABLE_BYTES = 24 * MIB  # cached mel matrices at their largest
+WORKSPACE_BYTES = 8 * MIB  # what cuBLAS keeps for each stream, as set in `cuda.fence`
+
+# Only torch's allocator raises OutOfMemoryError. The driver, cuFFT, cuBLAS and extensions say it in words.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED")
 
 Piece = tuple[Span, int, int]  # a span, the first of its frames that is in the tile, and how many are
 
@@ -43,15 +48,21 @@ class Tile:
     scale: float
 
 
+@functools.cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """Engines share streams, because torch keeps a pool of freed memory and a cuBLAS workspace for each one."""
+    return torch.cuda.Stream(device)
+
+
 class _Stage:
     """Buffers for one tile in flight, allocated once and pinned on CUDA, with the stream that moves them."""
 
-    def __init__(self, device: torch.device, values: int) -> None:
+    def __init__(self, device: torch.device, values: int, number: int) -> None:
         on_cuda = device.type == "cuda"
         self.samples = torch.zeros(values * 4, dtype=torch.uint8, pin_memory=on_cuda)
         self.index = torch.zeros(2 * (values // LEAST_ROW_WIDTH), dtype=torch.int64, pin_memory=on_cuda)
         self.out = torch.zeros(values, dtype=torch.float32, pin_memory=on_cuda)
-        self.stream = torch.cuda.Stream(device) if on_cuda else None
+        self.stream = _stream(device, number) if on_cuda else None
         self.pieces: list[Piece] = []
 
     def unload(self) -> None:
@@ -65,6 +76,12 @@ class _Stage:
             span.finite &= bool(np.isfinite(rows.max()))
             at += len(rows)
 
+    def abandon(self) -> None:
+        """Drop the tile, but wait for it: a copy still under way would mix its samples with the next tile's starts."""
+        self.pieces = []
+        if self.stream is not None:
+            self.stream.synchronize()
+
 
 class TiledEngine(Engine):
     def __init__(self, device: str = "cpu", device_bytes: int | None = None) -> None:
@@ -74,41 +91,48 @@ class TiledEngine(Engine):
         self.tile_values = CUDA_TILE_VALUES if on_cuda else CPU_TILE_VALUES
         stages = 2 if on_cuda else 1  # one is packed and copied while the other computes
         while device_bytes and self.tile_values > LEAST_TILE_VALUES:
-            if stages * self.tile_values * BYTES_PER_VALUE + TABLE_BYTES <= device_bytes:
+            if stages * (self.tile_values * BYTES_PER_VALUE + on_cuda * WORKSPACE_BYTES) + TABLE_BYTES <= device_bytes:
                 break
             self.tile_values //= 2
         self.tile_frames = 4 * self.tile_values // 512  # several tiles a call, so that they overlap
         self.scratch_bytes = TABLE_BYTES + (0 if on_cuda else self.tile_values * BYTES_PER_VALUE)
-        self._stages = deque(_Stage(self.torch_device, self.tile_values) for _ in range(stages))
+        # Pinning memory opens a context on the current card, which must not be another one.
+        with torch.cuda.device(self.torch_device) if on_cuda else contextlib.nullcontext():
+            self._stages = deque(_Stage(self.torch_device, self.tile_values, number) for number in range(stages))
 
     @abstractmethod
     def features(self, tile: Tile) -> Tensor:
         """A (rows, dim) tensor whose first `tile.count` rows are the tile's features. NaN must come through."""
 
     def compute(self, spans: Sequence[Span]) -> None:
-        while True:
-            try:
-                with torch.inference_mode(), torch.autocast(self.torch_device.type, enabled=False):
-                    return self._compute(spans)
-            except torch.cuda.OutOfMemoryError as error:
-                if self.tile_values <= LEAST_TILE_VALUES:
-                    raise DeviceError(f"out of device memory at the smallest tile: {describe(error)}") from error
+        try:
+            while not self._attempt(spans):
                 self.tile_values //= 2
-            except Exception as error:
-                if self.device != "cpu" and not isinstance(error, MemoryError):
-                    raise DeviceError(describe(error)) from error
-                if "allocate memory" in str(error):  # how torch reports the CPU fence
-                    raise MemoryError(describe(error)) from error
-                raise
-            finally:
-                for stage in self._stages:
-                    stage.pieces = []
-            self._release_device_memory()
+                torch.cuda.empty_cache()
+        except (DeviceError, MemoryError):
+            raise
+        except Exception as error:
+            if self.device != "cpu":
+                raise DeviceError(describe(error)) from error
+            if "allocate memory" in str(error):  # how torch reports the CPU fence
+                raise MemoryError(describe(error)) from error
+            raise
 
-    def _release_device_memory(self) -> None:
-        if self.torch_device.type == "cuda":
-            torch.cuda.synchronize(self.torch_device)  # nothing may still be copying from the stages
-            torch.cuda.empty_cache()
+    def _attempt(self, spans: Sequence[Span]) -> bool:
+        """Compute the spans, or return False if a smaller tile might fit where this one did not."""
+        try:
+            with torch.inference_mode(), torch.autocast(self.torch_device.type, enabled=False):
+                self._compute(spans)
+            return True
+        except BaseException as error:
+            for stage in self._stages:
+                stage.abandon()
+            in_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+            if not (in_words or isinstance(error, torch.cuda.OutOfMemoryError)):
+                raise
+            if self.tile_values <= LEAST_TILE_VALUES:
+                raise DeviceError(f"out of device memory at the smallest tile: {describe(error)}") from error
+            return False
 
     def _compute(self, spans: Sequence[Span]) -> None:
         for _, same_type in itertools.groupby(spans, key=lambda span: span.run.samples.dtype):

@@ -12,6 +12,7 @@ from fbankd_core.engines.tiled import Tile, TiledEngine, framed
 from fbankd_core.options import Options
 
 
+# Both streams read these. The upload blocks until it is done, and they are dropped only while both are idle.
 @lru_cache(maxsize=2)
 def _tables(options: Options, device: torch.device) -> tuple[Tensor, Tensor]:
     mel = filters.mel_bank(options).dense(options.fft_size // 2 + 1)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from fbankd_core import engines
 from fbankd_core.engines import probe
-from fbankd_core.engines.base import Engine, Span
+from fbankd_core.engines.base import DeviceError, Engine, Span
 from fbankd_core.errors import OptionError, SetupError, describe
 from fbankd_core.options import Options
 
@@ -26,7 +27,8 @@ class Chain(Engine):
         raise OptionError(f"the {self.name} engine cannot serve these options: {reason}; use --engine auto")
 
     def compute(self, spans: Sequence[Span]) -> None:
-        self._serving(spans[0].options).compute(spans)
+        if spans:
+            self._serving(spans[0].options).compute(spans)
 
     def just_compiled(self) -> bool:
         return any(member.just_compiled() for member in self.members)
@@ -42,6 +44,15 @@ def probed(name: str, device: str, device_bytes: int | None = None) -> Engine:
         detail = f"the {name} engine fails on {device} ({describe(error)}); use another engine"
         raise SetupError(detail, code="engine_unavailable") from error
     return engine
+
+
+def _timed(engine: Engine, notes: list[str]) -> float:
+    """Seconds per frame, or infinity for an engine that passed the small probe and fails on full tiles."""
+    try:
+        return probe.seconds_per_frame(engine)
+    except (DeviceError, MemoryError) as error:
+        notes.append(f"the {engine.name} engine fails on full tiles on {engine.device} ({describe(error)})")
+        return math.inf
 
 
 def choose(name: str, device: str, device_bytes: int | None = None) -> Chain:
@@ -62,10 +73,18 @@ def choose(name: str, device: str, device_bytes: int | None = None) -> Chain:
     else:
         members = attempt("kaldifeat") + attempt("torch")
         if fused := attempt("triton"):
-            if all(probe.seconds_per_frame(fused[0]) < probe.seconds_per_frame(other) for other in members):
+            seconds = {engine: _timed(engine, notes) for engine in members + fused}
+            members = [engine for engine in members if seconds[engine] < math.inf]
+            if seconds[fused[0]] < min((seconds[engine] for engine in members), default=math.inf):
                 members = fused + members[-1:]
-            else:
+            elif seconds[fused[0]] < math.inf:
                 notes.append(f"the triton engine is not the fastest on {device}")
+        if notes and members:
+            try:
+                probe.check(members[0])  # an engine that failed after this one may have poisoned their context
+            except DeviceError as error:
+                detail = f"{'; '.join(notes)}; that left {device} unusable, so name an engine with --engine"
+                raise SetupError(detail, code="engine_unavailable") from error
     if not members:
         raise SetupError("; ".join(notes), code="engine_unavailable")
     return Chain(members, notes)

@@ -1,19 +1,59 @@
 """The suite that every engine passes, on every device."""
 
 import functools
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from fbankd_core import engines
 from fbankd_core.engines import choice, probe
+from fbankd_core.engines.base import Engine
 from fbankd_core.errors import OptionError, SetupError
 from fbankd_core.options import resolve
 from golden.cases import CASES, RATES
 from speech import as_float, assert_close, speech
 
-ON_CPU = [(name, "cpu") for name in ("simd", "torch", "kaldifeat")]
-ON_CUDA = [pytest.param((name, "cuda:0"), marks=pytest.mark.gpu) for name in ("torch", "kaldifeat")]
+ON_CPU = [(name, "cpu") for name in ("simd", "torch", "kaldifeat", "triton")]
+ON_CUDA = [pytest.param((name, "cuda:0"), marks=pytest.mark.gpu) for name in ("torch", "kaldifeat", "triton")]
+
+
+def need_triton():
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("triton is not installed (fbankd's triton extra)")
+
+
+def fresh_process():
+    """Triton reads TRITON_INTERPRET as it is imported, so each of its two modes needs a process of its own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _interpret(spans, card_blocks):
+    os.environ["TRITON_INTERPRET"] = "1"
+    from fbankd_core.engines.triton_engine import CARD_BLOCKS
+
+    engine = engines.load("triton", "cpu")
+    if card_blocks:
+        engine.blocks = CARD_BLOCKS
+    engine.compute(spans)
+    return spans
+
+
+class Interpreted(Engine):
+    """The triton engine, under Triton's interpreter in `process`."""
+
+    name, tile_frames, scratch_bytes = "triton", 0, 0
+
+    def __init__(self, process, card_blocks=False):
+        self.process, self.card_blocks = process, card_blocks
+
+    def compute(self, spans):
+        for span, done in zip(spans, self.process.submit(_interpret, spans, self.card_blocks).result(), strict=True):
+            span.out[:], span.finite = done.out, done.finite
 
 
 @pytest.fixture(scope="module", params=ON_CPU + ON_CUDA, ids="-".join)
@@ -21,7 +61,13 @@ def engine(request):
     if request.param[0] == "kaldifeat":
         pytest.importorskip("torch")
         pytest.importorskip("kaldifeat", reason="kaldifeat is not installed (scripts/install-kaldifeat)")
-    return choice.choose(*request.param)
+    if request.param[0] == "triton":
+        need_triton()
+    if request.param == ("triton", "cpu"):
+        with fresh_process() as process:
+            yield choice.Chain([Interpreted(process)], [])
+    else:
+        yield choice.choose(*request.param)
 
 
 @functools.cache

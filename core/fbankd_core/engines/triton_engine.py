@@ -1,0 +1,130 @@
+"""Fbank as one fused Triton kernel: its tables, and its launch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from fbankd_core import dither, filters
+from fbankd_core.engines import triton_kernel
+from fbankd_core.engines.tiled import TABLE_BYTES, Tile, TiledEngine
+from fbankd_core.errors import SetupError
+from fbankd_core.options import Options
+
+
+class Blocks(NamedTuple):
+    """How much of each axis the kernel holds at once."""
+
+    frames: int
+    samples: int
+    bins: int
+    filters: int
+
+
+CARD_BLOCKS = Blocks(frames=32, samples=32, bins=64, filters=32)
+INTERPRETER_BLOCKS = Blocks(frames=64, samples=256, bins=512, filters=128)  # it pays per operation, not per value
+LAUNCH = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": True}  # with 4 warps, registers spill on sm_80
+
+
+class Tables(NamedTuple):
+    """Filters come in groups, and the FFT bins under each group in bands, so no other bin is computed."""
+
+    window: Tensor  # padded with zeros to whole blocks of samples
+    phases: Tensor  # (bands, cos and sin, each position in a block and then each block's start, bins)
+    weights: Tensor  # (bands, bins, filters)
+    bounds: Tensor  # (groups + 1,) int32: the first band of each group
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self)
+
+
+def host_tables(options: Options, blocks: Blocks) -> Tables:
+    window = np.pad(filters.window(options), (0, -options.window_size % blocks.samples))
+    bank = filters.mel_bank(options)
+    owners = np.repeat(np.arange(options.num_mel_bins), np.diff(bank.edges))
+    first_bins: list[int] = []
+    weights, bounds = [], [0]
+    for first in range(0, options.num_mel_bins, blocks.filters):
+        taps = slice(bank.edges[first], bank.edges[min(first + blocks.filters, options.num_mel_bins)])
+        bins = bank.bins[taps]
+        low, high = (bins.min(), bins.max()) if len(bins) else (0, 0)  # empty filters get a band too, for NaN's sake
+        first_bins += range(low, high + 1, blocks.bins)
+        weights.append(np.zeros((len(first_bins) - bounds[-1], blocks.bins, blocks.filters), np.float32))
+        weights[-1].reshape(-1, blocks.filters)[bins - low, owners[taps] - first] = bank.weights[taps]
+        bounds.append(len(first_bins))
+
+    angles = 2 * np.pi / options.fft_size * np.arange(options.fft_size)
+    circle = np.array([np.cos(angles), np.sin(angles)], np.float32)
+    positions = np.concatenate([np.arange(blocks.samples), np.arange(0, len(window), blocks.samples)])
+    phases = np.empty((len(first_bins), 2, len(positions), blocks.bins), np.float32)
+    for band, first in zip(phases, first_bins, strict=True):
+        band[:] = circle[:, np.outer(positions, np.arange(first, first + blocks.bins)) % options.fft_size]
+    return Tables(*map(torch.from_numpy, (window, phases, np.concatenate(weights), np.array(bounds, np.int32))))
+
+
+def kernel_arguments(tile: Tile, out: Tensor, tables: Tables, blocks: Blocks) -> dict[str, Any]:
+    options = tile.options
+    energy_column = options.num_mel_bins if options.htk_compat else 0
+    return {
+        "samples": tile.samples,
+        "starts": tile.starts,
+        "keys": tile.keys,
+        "out": out,
+        **tables._asdict(),
+        "count": tile.count,
+        "size": options.window_size,
+        "dim": options.dim,
+        "mel_bins": options.num_mel_bins,
+        "mel_column": int(options.use_energy and not options.htk_compat),
+        "energy_column": energy_column if options.use_energy else -1,
+        "remove_dc": int(options.remove_dc_offset),
+        "raw_energy": int(options.raw_energy),
+        "use_power": int(options.use_power),
+        "use_log": int(options.use_log_fbank),
+        "scale": tile.scale,
+        "noise": options.dither * dither.UNIT,
+        "preemphasis": options.preemphasis_coefficient,
+        "mel_floor": filters.LOG_FLOOR,
+        "energy_floor": max(options.energy_floor, filters.LOG_FLOOR),
+        **{axis.upper(): size for axis, size in blocks._asdict().items()},
+    }
+
+
+class TritonEngine(TiledEngine):
+    name = "triton"
+
+    def __init__(self, device: str = "cpu", device_bytes: int | None = None) -> None:
+        compiled = isinstance(triton_kernel.fbank, triton.JITFunction)
+        if compiled and torch.device(device).type != "cuda":
+            raise SetupError(
+                f"the triton engine compiles for CUDA cards only, not for {device}; use --device cuda or "
+                "--engine auto, or set TRITON_INTERPRET=1 to test it slowly without a card",
+                code="engine_unavailable",
+            )
+        super().__init__(device, device_bytes)
+        self.blocks = CARD_BLOCKS if compiled else INTERPRETER_BLOCKS
+        self.cached: dict[Options, Tables] = {}  # least recently used first
+
+    def tables(self, options: Options) -> Tables:
+        # Both streams read these. The upload blocks until it is done, and they are dropped only between calls of
+        # `compute`, when both streams are idle.
+        if (tables := self.cached.pop(options, None)) is None:
+            tables = host_tables(options, self.blocks)
+            excess = tables.nbytes + sum(held.nbytes for held in self.cached.values()) - TABLE_BYTES
+            while excess > 0 and self.cached:
+                excess -= self.cached.pop(next(iter(self.cached))).nbytes
+            tables = Tables(*(table.to(self.torch_device) for table in tables))
+        self.cached[options] = tables
+        return tables
+
+    def features(self, tile: Tile) -> Tensor:
+        tables = self.tables(tile.options)
+        out = torch.empty((tile.count, tile.options.dim), dtype=torch.float32, device=self.torch_device)
+        grid = (-(-tile.count // self.blocks.frames), len(tables.bounds) - 1)
+        triton_kernel.fbank[grid](**kernel_arguments(tile, out, tables, self.blocks), **LAUNCH)
+        return out

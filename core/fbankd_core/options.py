@@ -96,6 +96,10 @@ def checked(name: str, value: Any, parse: Parser) -> Any:
         raise OptionError(f"{name}={repr(value)[:80]} is not valid: {error}") from None
 
 
+def parse_sample_rate(value: Any) -> int:
+    return int(checked("sample_rate", value, whole(MIN_RATE, MAX_RATE)))
+
+
 def _option(default: Any, parse: Parser, meaning: str) -> Any:
     return field(default=default, metadata={"parse": parse, "meaning": meaning})
 
@@ -237,14 +241,16 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def resolve(given: Mapping[str, Any]) -> Options:
     """Options from a user's names and values, `preset` among them. Values may be text."""
+    entries: Any = tuple((name, value, type(value)) for name, value in given.items())  # or True would pass for 1
     try:
-        return _resolve_cached(**given)
+        return _resolve(entries)
     except TypeError:  # an unhashable value, which the uncached call will name
-        return _resolve_cached.__wrapped__(**given)
+        return _resolve.__wrapped__(entries)
 
 
-@lru_cache(maxsize=64, typed=True)
-def _resolve_cached(**given: Any) -> Options:
+@lru_cache(maxsize=64)
+def _resolve(entries: tuple[tuple[str, Any, type], ...]) -> Options:
+    given = {name: value for name, value, _ in entries}
     preset = checked("preset", given.pop("preset", DEFAULT_PRESET), one_of(*PRESETS))
     for name in given:
         if name not in FIELDS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import struct
@@ -24,6 +25,13 @@ def npy_header(dtype: str, rows: int, columns: int) -> bytes:
     """Always `NPY_HEADER_BYTES` long, so that it can be written once the row count is known."""
     text = f"{{'descr': '{np.dtype(dtype).str}', 'fortran_order': False, 'shape': ({rows}, {columns}), }}"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", NPY_HEADER_BYTES - 10) + f"{text:<117}\n".encode()
+
+
+def parse_npy_header(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    file = io.BytesIO(header)
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return dtype, shape
 
 
 def safetensors_header(tensors: Iterable[tuple[str, Any, tuple[int, ...]]], metadata: Mapping[str, str]) -> bytes:

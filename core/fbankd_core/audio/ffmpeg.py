@@ -25,6 +25,10 @@ def container_of(start: bytes) -> str | None:
     return "aac" if len(start) > 1 and start[0] == 0xFF and start[1] & 0xF6 == 0xF0 else None
 
 
+def _translated(error: BaseException, what: str) -> Exception:
+    return MemoryError() if isinstance(error, MemoryError) else damaged(f"{what} ({describe(error)})")
+
+
 class FfmpegDecoder(Decoder):
     seekable = False  # these codecs do not seek to the sample
 
@@ -37,7 +41,7 @@ class FfmpegDecoder(Decoder):
         try:
             self._container: Any = av.open(Reader(file), "r", format=container, metadata_errors="ignore")
         except self._errors as error:
-            raise damaged(f"its container cannot be read ({describe(error)})") from error
+            raise _translated(error, "its container cannot be read") from error
         try:
             self._start(container)
         except BaseException:
@@ -67,7 +71,7 @@ class FfmpegDecoder(Decoder):
         try:
             yield from self._container.decode(stream)
         except self._errors as error:
-            raise damaged(f"decoding fails ({describe(error)})") from error
+            raise _translated(error, "decoding fails") from error
 
     def close(self) -> None:
         self._container.close()

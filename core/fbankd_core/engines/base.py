@@ -23,10 +23,14 @@ class Span:
 
     def check_finite(self) -> None:
         if not self.finite:
-            raise AudioError(
-                "the audio holds NaN, infinite or absurdly large samples; repair it, and keep floats on the ±1 scale",
-                code="non_finite_audio",
-            )
+            raise non_finite()
+
+
+def non_finite() -> AudioError:
+    return AudioError(
+        "the audio holds NaN, infinite or absurdly large samples; repair it, and keep floats on the ±1 scale",
+        code="non_finite_audio",
+    )
 
 
 class DeviceError(Exception):

@@ -1,0 +1,64 @@
+"""JSON messages, with file descriptors alongside, over a socket pair."""
+
+from __future__ import annotations
+
+import json
+import select
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    """Never blocks by itself: the front end drives it from an event loop, a worker with `wait`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.descriptors: deque[int] = deque()  # received, in the order of their messages
+        self._incoming = bytearray()
+        self._outgoing: deque[tuple[memoryview, Sequence[int]]] = deque()
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
+        """Queue a message and `flush`."""
+        self._outgoing.append((memoryview(json.dumps(message).encode() + b"\n"), descriptors))
+        return self.flush()
+
+    def flush(self) -> bool:
+        """Send what the socket takes. Returns whether that was all."""
+        while self._outgoing:
+            data, descriptors = self._outgoing[0]
+            try:
+                sent = (
+                    socket.send_fds(self.connection, [data], descriptors) if descriptors else self.connection.send(data)
+                )
+            except BlockingIOError:
+                return False
+            if sent < len(data):
+                self._outgoing[0] = (data[sent:], ())
+            else:
+                self._outgoing.popleft()
+        return True
+
+    def receive(self) -> list[Message]:
+        """The messages that have arrived whole. Raises EOFError once the other side has gone."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 4)
+        except BlockingIOError:
+            return []
+        if not data:
+            raise EOFError
+        self.descriptors.extend(descriptors)
+        self._incoming += data
+        if b"\n" not in data:
+            return []
+        *lines, self._incoming = self._incoming.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def wait(self, timeout: float | None, *, writable: bool = False) -> None:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLOUT if writable else select.POLLIN)
+        poll.poll(None if timeout is None else timeout * 1000)

@@ -1,0 +1,78 @@
+"""Which task goes to which worker. No I/O and no clock."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class Lane(IntEnum):
+    """Each lane has its own queue and its own places in every worker, so no task waits for a much larger one."""
+
+    SHORT = 0
+    MEDIUM = 1
+    LONG = 2
+    ALONE = 3  # has a worker to itself
+
+
+@dataclass(eq=False)
+class Task:
+    lane: Lane
+    frames: int  # an estimate
+    decodes: bool
+
+
+@dataclass(eq=False)
+class Seat:
+    """A worker, as the scheduler sees it."""
+
+    decodes: bool = True
+    computes: bool = True
+    tile_frames: int = 0
+    most_tasks: int = 4  # in one lane
+    ready: bool = False
+    tasks: list[Task] = field(default_factory=list)
+
+    def serves(self, decodes: bool) -> bool:
+        return self.decodes if decodes else self.computes
+
+    def load(self) -> int:
+        return sum(task.frames for task in self.tasks)
+
+    def has_room(self, lane: Lane) -> bool:
+        if not self.ready or any(Lane.ALONE in (lane, task.lane) for task in self.tasks):
+            return False
+        held = [task.frames for task in self.tasks if task.lane == lane]
+        # Two at least, so that the next task is at hand when one ends; more while they fit one tile.
+        return len(held) < 2 or (len(held) < self.most_tasks and sum(held) < self.tile_frames)
+
+
+class Scheduler:
+    def __init__(self, seats: list[Seat]) -> None:
+        self.seats = seats
+        self._queues: defaultdict[tuple[bool, Lane], deque[Task]] = defaultdict(deque)
+
+    def queued(self) -> list[Task]:
+        return [task for queue in self._queues.values() for task in queue]
+
+    def add(self, task: Task) -> None:
+        self._queues[task.decodes, task.lane].append(task)
+
+    def withdraw(self, task: Task) -> None:
+        self._queues[task.decodes, task.lane].remove(task)
+
+    def assign(self) -> Iterator[tuple[Seat, Task]]:
+        """Seat every task that can start now, first come first served within its lane."""
+        draining: list[Seat] = []
+        for (decodes, lane), queue in sorted(self._queues.items(), key=lambda entry: entry[0][1] != Lane.ALONE):
+            while queue:
+                able = [seat for seat in self.seats if seat.serves(decodes) and seat.ready and seat not in draining]
+                if not (free := [seat for seat in able if seat.has_room(lane)]):
+                    if lane == Lane.ALONE and able:  # or, under steady load, no worker would ever be empty
+                        draining.append(min(able, key=Seat.load))
+                    break
+                seat = min(free, key=Seat.load)
+                seat.tasks.append(task := queue.popleft())
+                yield seat, task

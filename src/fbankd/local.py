@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
+from fbankd.inputs import is_file, open_file, parse_rate
 from fbankd_core import dither, features, filters
 from fbankd_core.audio import arrays, conform, files
 from fbankd_core.audio.decoder import Decoder
@@ -17,7 +17,7 @@ from fbankd_core.buffers import MemoryBuffer
 from fbankd_core.engines.base import Engine, Span
 from fbankd_core.errors import OptionError
 from fbankd_core.framing import Features, whole_run
-from fbankd_core.options import MAX_RATE, MIN_RATE, Options, checked, resolve, whole
+from fbankd_core.options import Options, resolve
 
 _MAX_TRUSTED_VALUES = 1 << 26  # a header's claim sizes the first allocation only up to here
 
@@ -34,12 +34,7 @@ def fbank(audio: Any, sample_rate: int | None = None, **options: Any) -> Feature
         warnings.warn(warning, stacklevel=2)
     rate = parse_rate(sample_rate, resolved)
     if is_file(audio):
-        with contextlib.ExitStack() as stack:
-            in_memory = isinstance(audio, (bytes, bytearray))
-            decoder = files.open_decoder(
-                MemoryBuffer(audio) if in_memory else stack.enter_context(files.open_path(audio))
-            )
-            stack.callback(decoder.close)
+        with open_file(audio) as file, contextlib.closing(files.open_decoder(file)) as decoder:
             if sample_rate is not None and rate != decoder.rate:
                 raise OptionError(
                     f"sample_rate={rate}, but the file is at {decoder.rate} Hz; leave sample_rate out for files, and "
@@ -60,16 +55,6 @@ def fbank(audio: Any, sample_rate: int | None = None, **options: Any) -> Feature
                 out[done : done + len(block)] = block
                 done += len(block)
     return out
-
-
-def is_file(audio: Any) -> bool:
-    return isinstance(audio, (str, os.PathLike, bytes, bytearray))
-
-
-def parse_rate(sample_rate: Any, options: Options) -> int:
-    if sample_rate is None or sample_rate == options.sample_frequency:
-        return options.sample_frequency
-    return int(checked("sample_rate", sample_rate, whole(MIN_RATE, MAX_RATE)))
 
 
 _warning = lru_cache(maxsize=8)(filters.empty_filter_warning)

@@ -1,0 +1,112 @@
+"""uvicorn's HTTP protocol, with bounds on what it leaves open: connections, header size, idle time and pipelining."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from fbankd_core.errors import InputError, to_problem
+from fbankd_core.sizes import KIB
+from fbankd_service.settings import SPARE_CONNECTIONS
+from fbankd_service.state import Service
+
+MAX_HEAD = 32 * KIB
+MAX_HEADERS = 100
+MAX_PIPELINED = 8
+SCOPE_KEY = "fbankd.connection"
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, service: Service, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._service = service
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._idle_since: float | None = None
+        self._unparsed = 0  # bytes received since the last that were body; headers and trailers gather in memory
+        self._head_size = 0
+        self.handler: asyncio.Task[Any] | None = None  # cancelled if the client goes away
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._become_idle()
+        if len(self.connections) > self._service.requests.capacity + SPARE_CONNECTIONS:
+            idle = [one for one in self.connections if isinstance(one, Connection) and one._is_disposable()]
+            min(idle, key=lambda one: one._idle_since or 0, default=self).abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._become_busy()
+        if self.handler:
+            self.handler.cancel()
+
+    def abort(self) -> None:
+        self.connections.discard(self)
+        self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > MAX_HEAD and not self.transport.is_closing():
+            self.send_400_response("")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
+        self._head_size = 0
+
+    def on_url(self, url: bytes) -> None:
+        self._count_head(len(url))
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count_head(len(name) + len(value))
+        super().on_header(name, value)
+
+    def _count_head(self, size: int) -> None:
+        self._head_size += size
+        if self._head_size > MAX_HEAD or len(self.headers) >= MAX_HEADERS or len(self.pipeline) > MAX_PIPELINED:
+            raise ValueError("too many headers or pipelined requests")  # the parser turns this into a 400
+
+    def on_headers_complete(self) -> None:
+        self._unparsed = 0
+        self._become_busy()
+        super().on_headers_complete()
+        if len(self.connections) > self._service.requests.capacity:
+            self.cycle.keep_alive = False  # places must change hands, or those who hold them starve the rest
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self.handler = None
+        if not self.pipeline:
+            self._become_idle()
+        super().on_response_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        detail = f"the request is not valid HTTP/1.1, or has over {MAX_HEADERS} headers or {MAX_HEAD} bytes of them"
+        body = json.dumps(to_problem(InputError(detail, code="bad_http"))).encode()
+        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+            head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/problem+json\r\nconnection: close\r\n"
+            self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+        self.transport.close()
+
+    def _become_idle(self) -> None:
+        """No request is in progress. The timer covers slow headers, an endless refused body and an unread reply."""
+        self._become_busy()
+        self._idle_since = self.loop.time()
+        self._idle_timer = self.loop.call_later(self._service.settings.stall_timeout, self.abort)
+
+    def _become_busy(self) -> None:
+        self._idle_since = None
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+
+    def _is_disposable(self) -> bool:
+        long_idle = self._idle_since is not None and self.loop.time() - self._idle_since > 1
+        return long_idle and not self.transport.get_write_buffer_size()

@@ -1,0 +1,57 @@
+"""The service's own settings. Each is also a flag of `fbankd serve` and an FBANKD_* variable."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from fbankd_core.errors import OptionError
+from fbankd_core.sizes import KIB, MIB, parse_size
+from fbankd_workers.settings import Workload
+
+# What a connection can hold in the front end: a chunk being stored, and the next one that the server has read.
+CONNECTION_BYTES = 640 * KIB
+SPARE_CONNECTIONS = 32  # beyond the cap, so that probes get through and the rest can be told 429
+OPEN_ITEMS = 8192  # of all batches in progress, at about 1 KiB of bookkeeping each
+_FIXED_GROWTH = 24 * MIB  # those two, header parsing, threads and the OpenAPI document
+
+
+class ServiceSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FBANKD_", env_ignore_empty=True, frozen=True)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    max_connections: int | None = Field(None, ge=1)
+    max_waiters: int | None = Field(None, ge=0)
+    max_wait: float = Field(30, gt=0)
+    max_items: int = Field(2048, ge=1, le=OPEN_ITEMS)
+    max_hours: float = Field(100, gt=0, le=1e6)
+    spool_dir: str | None = None
+    spool_size: Annotated[int, BeforeValidator(parse_size)] | None = None
+    stall_timeout: float = Field(30, gt=0)
+    drain_timeout: int = Field(25, ge=0)
+    log_format: Literal["auto", "text", "json"] = "auto"
+    access_log: bool = False
+
+    @classmethod
+    def parse(cls, **given: Any) -> ServiceSettings:
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise OptionError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
+
+    def connections(self, budget: int) -> int:
+        return self.max_connections or min(1024, max(48, budget // 8 // CONNECTION_BYTES))
+
+    def workload(self) -> Workload:
+        return Workload(
+            preload=("fbankd_workers.features_job", "fbankd_core.audio.sndfile", "soxr", "av"),
+            job_bytes=20 * MIB,
+            front_bytes=lambda budget: _FIXED_GROWTH + self.connections(budget) * CONNECTION_BYTES,
+            least_payload=16 * MIB,
+            hang_timeout=60,
+        )

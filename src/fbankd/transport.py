@@ -1,0 +1,155 @@
+"""HTTP for the client: connections that survive a fork, retries, and failover between replicas."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import urllib3
+from numpy.typing import NDArray
+
+from fbankd_core.errors import FbankdError, OptionError, UnavailableError, describe, from_problem
+
+RETRIED = (408, 429, 502, 503, 504)
+CONNECT_TIMEOUT = 3.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.02, 2.0
+REST = 5.0  # seconds for which a replica that failed is tried last
+READ_BYTES = 1 << 18
+
+# Not the global generator: drawing from that would disturb a seeded training run, and forked workers share its state.
+_random = random.SystemRandom()
+
+
+@dataclass(frozen=True)
+class Body:
+    size: int
+    chunks: Callable[[], Iterable[Any]]  # called for each attempt
+
+
+class _QuickToConnect(urllib3.connection.HTTPConnection):
+    """urllib3 holds sending to the connect timeout, but a busy server rightly keeps an upload waiting far longer."""
+
+    def connect(self) -> None:
+        patience, self.timeout = self.timeout, CONNECT_TIMEOUT
+        super().connect()
+        self.timeout = patience
+        self.sock.settimeout(patience)
+
+
+class _QuickToConnectSecurely(_QuickToConnect, urllib3.connection.HTTPSConnection):
+    pass
+
+
+class _HttpPool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _QuickToConnect
+
+
+class _HttpsPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _QuickToConnectSecurely
+
+
+class Transport:
+    def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float, retry_for: float) -> None:
+        if not urls or not all(url.startswith(("http://", "https://")) for url in urls):
+            raise OptionError(f"{', '.join(urls)!r} is not a service's URL; write it like http://127.0.0.1:8000")
+        self.urls = [url.rstrip("/") for url in urls]
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._timeout, self._retry_for = timeout, retry_for
+        self._pid = os.getpid()
+        self._pool = urllib3.PoolManager(num_pools=len(urls), maxsize=16)
+        self._pool.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
+        self._turns = itertools.count(_random.randrange(len(urls)))
+        self._failed_at = dict.fromkeys(self.urls, -REST)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether its sockets belong to the process that we were forked from."""
+        return self._pid != os.getpid()
+
+    def close(self) -> None:
+        if not self.inherited:
+            self._pool.clear()
+
+    def request(self, path: str, body: Body | None = None) -> tuple[urllib3.HTTPHeaderDict, NDArray[np.uint8]]:
+        """The headers and body of the first 200. Only an error that no retry can mend is raised at once."""
+        deadline, pause = None, 0.0
+        while True:
+            wait = 0.0
+            for url in self._in_order():
+                try:
+                    status, headers, data = self._once(url + path, body)
+                except (urllib3.exceptions.HTTPError, ConnectionError) as lost:
+                    error: FbankdError = UnavailableError(describe(lost), code="unreachable")
+                else:
+                    if status == 200:
+                        return headers, data
+                    error = _error_from(status, data)
+                    if status not in RETRIED:
+                        raise error
+                    wait = _retry_after(headers)
+                self._failed_at[url] = time.monotonic()
+            # The first retry is immediate: most often the server has closed an idle connection.
+            now = time.monotonic()
+            deadline = deadline or now + self._retry_for
+            if now >= deadline:
+                detail = f"gave up on {', '.join(self.urls)} after retrying for {self._retry_for:g} s: {error.detail}"
+                hint = "; is fbankd serve running there?" if error.code == "unreachable" else ""
+                kind = type(error) if isinstance(error, UnavailableError) else UnavailableError
+                raise kind(detail + hint, code=error.code)
+            time.sleep(min(max(pause, wait) * _random.uniform(0.5, 1.5), deadline - now))
+            pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * pause))
+
+    def _in_order(self) -> list[str]:
+        first, now = next(self._turns) % len(self.urls), time.monotonic()
+        return sorted(self.urls[first:] + self.urls[:first], key=lambda url: now - self._failed_at[url] < REST)
+
+    def _once(self, url: str, body: Body | None) -> tuple[int, urllib3.HTTPHeaderDict, NDArray[np.uint8]]:
+        headers = dict(self._headers)
+        if body:
+            headers.update({"Content-Length": str(body.size), "Content-Type": "application/octet-stream"})
+        response = self._pool.urlopen(
+            "POST" if body else "GET",
+            url,
+            body=body.chunks() if body else None,
+            headers=headers,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+            timeout=self._timeout,
+        )
+        try:
+            if response.length_remaining is None:
+                return response.status, response.headers, np.frombuffer(bytearray(response.read()), np.uint8)
+            data = np.empty(response.length_remaining, np.uint8)
+            filled = 0
+            while chunk := response.read(READ_BYTES):
+                data.data[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+            return response.status, response.headers, data
+        except BaseException:
+            response.close()  # or the rest of this reply would answer the next request
+            raise
+        finally:
+            response.release_conn()
+
+
+def _retry_after(headers: urllib3.HTTPHeaderDict) -> float:
+    seconds = headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdigit() else 0.0
+
+
+def _error_from(status: int, data: NDArray[np.uint8]) -> FbankdError:
+    try:
+        problem = json.loads(data.tobytes())
+        return from_problem({"status": status, "code": problem["code"], "detail": problem["detail"]})
+    except (ValueError, TypeError, KeyError):  # a proxy, or another service
+        return from_problem(
+            {"status": status, "code": "bad_reply", "detail": f"HTTP {status}: {data[:200].tobytes()!r}"}
+        )

@@ -7,7 +7,7 @@ import os
 import subprocess
 
 from fbankd_core.errors import SetupError
-from fbankd_workers.process import python_command
+from fbankd_core.interpreter import python_command
 from fbankd_workers.settings import PoolSettings
 
 _COUNT = """from fbankd_core.engines import cuda; from fbankd_core.errors import SetupError

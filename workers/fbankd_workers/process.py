@@ -8,10 +8,10 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 
+from fbankd_core.interpreter import python_command
 from fbankd_workers.arena import Arena
 from fbankd_workers.channel import Channel, Message
 
@@ -24,11 +24,6 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
 }
-
-
-def python_command(statement: str) -> list[str]:
-    """A fresh interpreter with our import path. Unlike multiprocessing, it does not run the user's script again."""
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; {statement}"]
 
 
 class WorkerProcess:

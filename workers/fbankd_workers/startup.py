@@ -60,7 +60,7 @@ async def _start_on(
     everyone = gpu_seats + cpu_seats
     try:
         # One of each kind is measured before the rest start, unless even generous guesses fit.
-        generous = 768 * MIB if settings.engine != "auto" or workload.heavy else 256 * MIB
+        generous = 768 * MIB if settings.engine != "auto" or workload.heavy else 160 * MIB
         roomy = not cards and _front_bytes() + len(everyone) * generous <= budget
         await _start_all(everyone if roomy else gpu_seats[:1] + cpu_seats[:1])
 

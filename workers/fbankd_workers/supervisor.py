@@ -52,19 +52,12 @@ class Supervisor(Seat):
         scratch = self.report["scratch"] + (0 if self.decodes else CUDA_HOST_GROWTH)
         return Member(Footprint(**self.report["footprint"]), scratch, self.decodes, not self.computes)
 
-    async def start(self) -> None:
-        """Start a worker and wait for its warm-up."""
-        await self._spawn()
-        if self.report["just_compiled"]:  # the compiler's memory goes with the process
-            await self.stop()
-            await self._spawn()
-        self.tile_frames = self.report["tile_frames"]
-
     async def stop(self) -> str:
         self.ready = False
         return await self.process.reap() if self.process else ""
 
-    async def _spawn(self) -> None:
+    async def start(self) -> None:
+        """Start a worker and wait for its warm-up."""
         self._reported.clear()
         self._device_error = None
         try:
@@ -79,6 +72,7 @@ class Supervisor(Seat):
         if refusal := self.report.pop("refused", None):
             await self.stop()
             raise SetupError(refusal["detail"], code=refusal["code"])
+        self.tile_frames = self.report["tile_frames"]
 
     def _on_message(self, message: Message) -> None:
         if not self._reported.is_set():

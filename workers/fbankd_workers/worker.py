@@ -77,7 +77,6 @@ class Worker:
                 "engine": engine.name,
                 "tile_frames": engine.tile_frames,
                 "scratch": engine.scratch_bytes,
-                "just_compiled": engine.just_compiled(),
                 "notes": notes,
                 "footprint": dataclasses.asdict(Footprint.of_this_process()),
             }

@@ -57,7 +57,3 @@ class Engine(ABC):
     @abstractmethod
     def compute(self, spans: Sequence[Span]) -> None:
         """Fill each span's `out`. The spans share their options and may be of any length."""
-
-    def just_compiled(self) -> bool:
-        """Whether it compiled and saved its code in this process, so that a new process would be smaller."""
-        return False

@@ -30,9 +30,6 @@ class Chain(Engine):
         if spans:
             self._serving(spans[0].options).compute(spans)
 
-    def just_compiled(self) -> bool:
-        return any(member.just_compiled() for member in self.members)
-
 
 def probed(name: str, device: str, device_bytes: int | None = None) -> Engine:
     try:

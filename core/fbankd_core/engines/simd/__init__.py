@@ -8,13 +8,11 @@ import numpy as np
 
 from fbankd_core import dither
 from fbankd_core.engines.base import Engine, Span, sample_scale
-from fbankd_core.engines.simd import kernel
-from fbankd_core.engines.simd.plan import plan_for
-from fbankd_core.engines.simd.vector import LANES
+from fbankd_core.engines.simd import native
+from fbankd_core.engines.simd.plan import CACHE_LINE, plan_for
+from fbankd_core.engines.simd.target import LANES
 from fbankd_core.errors import SetupError
 from fbankd_core.sizes import MIB
-
-_NO_KEYS = np.empty(0, np.uint32)
 
 
 class SimdEngine(Engine):
@@ -27,22 +25,27 @@ class SimdEngine(Engine):
     def __init__(self, device: str = "cpu", device_bytes: int | None = None) -> None:
         if device != "cpu":
             raise SetupError("the simd engine runs on the CPU only; use --device cpu", code="engine_unavailable")
+        self._kernel = native.kernel()
 
     def compute(self, spans: Sequence[Span]) -> None:
         for span in spans:
-            options, run = span.options, span.run
-            if span.out.shape != (run.frames, options.dim) or not span.out.flags.c_contiguous:
-                raise ValueError("a span's output must be a contiguous (frames, dim) array")
-            if not run.frames:
-                continue
-            keys = dither.frame_keys(span.seed, run.first_frame, run.frames + LANES) if options.dither else _NO_KEYS
-            source = run.samples.view(np.uint8)
-            source.flags.writeable = False  # one array type for Numba, so one compilation
-            scale = sample_scale(options, run.samples)
-            span.finite = kernel.compute(
-                plan_for(options), source, run.samples.itemsize, run.start, scale, keys, span.out
-            )
+            if span.run.frames:
+                span.finite = bool(self._compute(span))
 
-    def just_compiled(self) -> bool:
-        stats = kernel.compute.stats  # type: ignore[attr-defined]
-        return bool(stats.cache_misses) and stats.cache_path is not None
+    def _compute(self, span: Span) -> int:
+        options, run, samples, out = span.options, span.run, span.run.samples, span.out
+        # The kernel trusts these.
+        if not (samples.dtype in (np.int16, np.float32) and samples.flags.c_contiguous and samples.size):
+            raise ValueError("a span's samples must be contiguous int16 or float32")
+        if not (out.shape == (run.frames, options.dim) and out.dtype == np.float32 and out.flags.c_contiguous):
+            raise ValueError("a span's output must be a contiguous (frames, dim) float32 array")
+        plan = plan_for(options, sample_scale(options, samples))
+        keys = dither.frame_keys(span.seed, run.first_frame, run.frames + LANES) if options.dither else None
+        scratch = np.empty(plan.scratch_bytes + CACHE_LINE, np.uint8)
+        aligned = (address := scratch.ctypes.data) + -address % CACHE_LINE
+        return self._kernel(
+            *(samples.ctypes.data, samples.size, samples.itemsize, run.start, run.frames),
+            *(None if keys is None else keys.ctypes.data, out.ctypes.data),
+            *[aligned + offset for offset in plan.scratch_offsets],
+            *plan.arguments,
+        )

@@ -9,26 +9,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from fbankd_core.engines.simd.jit import step
-from fbankd_core.engines.simd.vector import index_at, load, splat, splat_at, sqrt, store
+from fbankd_core.engines.simd.vector import load, splat, splat_at, sqrt, step, store
 
-Array = Any
+Pointer = Any
 Vector = Any
 
 
 @step
-def _root(roots: Array, index: int) -> tuple[Vector, Vector]:
+def _root(roots: Pointer, index: int) -> tuple[Vector, Vector]:
     return splat_at(roots, 2 * index), splat_at(roots, 2 * index + 1)
 
 
 @step
-def _store_turned(work: Array, at: int, real: Vector, imag: Vector, root: tuple[Vector, Vector]) -> None:
+def _store_turned(work: Pointer, at: int, real: Vector, imag: Vector, root: tuple[Vector, Vector]) -> None:
     store(work, at, real * root[0] - imag * root[1])
     store(work, at + 1, real * root[1] + imag * root[0])
 
 
 @step
-def _butterfly4(work: Array, at: int, gap: int) -> tuple[Vector, ...]:
+def _butterfly4(work: Pointer, at: int, gap: int) -> tuple[Vector, ...]:
     ar, ai = load(work, at), load(work, at + 1)
     br, bi = load(work, at + gap), load(work, at + gap + 1)
     cr, ci = load(work, at + 2 * gap), load(work, at + 2 * gap + 1)
@@ -39,7 +38,7 @@ def _butterfly4(work: Array, at: int, gap: int) -> tuple[Vector, ...]:
 
 
 @step
-def _radix4(work: Array, size: int, block: int, roots: Array) -> None:
+def _radix4(work: Pointer, size: int, block: int, roots: Pointer) -> None:
     gap, blocks = block // 4, size // block
     for number in range(blocks):  # the first butterfly of a block needs no turning
         at = number * block
@@ -62,7 +61,7 @@ def _radix4(work: Array, size: int, block: int, roots: Array) -> None:
 
 
 @step
-def _radix2(work: Array, size: int, block: int, roots: Array) -> None:
+def _radix2(work: Pointer, size: int, block: int, roots: Pointer) -> None:
     gap, blocks = block // 2, size // block
     for number in range(blocks):
         for offset in range(gap // 2):
@@ -74,7 +73,7 @@ def _radix2(work: Array, size: int, block: int, roots: Array) -> None:
 
 
 @step
-def _any_radix(work: Array, size: int, block: int, roots: Array, radix: int, spare: Array) -> None:
+def _any_radix(work: Pointer, size: int, block: int, roots: Pointer, radix: int, spare: Pointer) -> None:
     """A plain DFT as the butterfly, for sizes that are not a power of two."""
     gap, blocks = block // radix, size // block
     for number in range(blocks):
@@ -95,21 +94,24 @@ def _any_radix(work: Array, size: int, block: int, roots: Array, radix: int, spa
 
 
 @step
-def spectrum(work: Array, size: int, radices: Array, roots: Array, slots: Array, power: bool, spare: Array) -> None:
+def spectrum(
+    work: Pointer, size: int, radices: Pointer, roots: Pointer, slots: Pointer, power: bool, spare: Pointer
+) -> None:
     """Leave |2 X[k]|, squared if `power`, at `slots[k]` for 0 < k < size / 2. No mel filter covers bin 0."""
-    block = size
-    for radix in radices:
+    block, stage = size, 0
+    while block > 2:
+        radix = radices[stage]
         if radix == 4:
             _radix4(work, size, block, roots)
         elif radix == 2:
             _radix2(work, size, block, roots)
         else:
             _any_radix(work, size, block, roots, radix, spare)
-        block //= radix
+        block, stage = block // radix, stage + 1
 
     # Bins k and N/2 - k of the real transform both come from those two bins of the complex one.
     for k in range(1, size // 4 + 1):
-        low, high = index_at(slots, k), index_at(slots, size // 2 - k)
+        low, high = slots[k], slots[size // 2 - k]
         a, b, c, d = load(work, low), load(work, low + 1), load(work, high), load(work, high + 1)
         cos, sin = _root(roots, k)
         even_real, even_imag, odd_real, odd_imag = a + c, b - d, b + d, c - a

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbankd_core import dither, filters
+from fbankd_core.engines.simd.target import LANES
 from fbankd_core.options import Options
 
+CACHE_LINE = 64
 
-class Plan(NamedTuple):
-    shift: int
-    fft_size: int
-    dim: int
-    mel_column: int
-    energy_column: int  # -1 for none
-    raw_energy: bool
-    remove_dc_offset: bool
-    use_power: bool
-    use_log: bool
-    dither: float
-    preemphasis: float
-    energy_floor: float
-    window: NDArray[np.float32]
-    radices: NDArray[np.int64]
-    roots: NDArray[np.float32]
-    slots: NDArray[np.int64]
-    mel_edges: NDArray[np.int64]
-    mel_slots: NDArray[np.int64]
-    mel_weights: NDArray[np.float32]
+
+@dataclass(frozen=True)
+class Plan:
+    arguments: tuple[float, ...]  # the kernel's last parameters, with tables as addresses
+    tables: tuple[NDArray[Any], ...]  # keeps them alive
+    scratch_offsets: tuple[int, ...]  # each on a cache line
+    scratch_bytes: int
 
 
 def _radices(size: int) -> list[int]:
@@ -59,30 +50,36 @@ def _slots(size: int, radices: list[int]) -> NDArray[np.int64]:
     return slots
 
 
+def _scratch_sizes(options: Options) -> list[int]:
+    vector, padded_width = 4 * LANES, options.window_size + -options.window_size % LANES
+    work, spare = max(options.fft_size, padded_width) * vector, options.fft_size * vector
+    columns, discard, edges, addresses = options.dim * vector, options.dim * 4, padded_width * vector, 8 * LANES
+    return [size + -size % CACHE_LINE for size in (work, spare, columns, discard, edges, addresses)]
+
+
 @lru_cache(maxsize=8)
-def plan_for(options: Options) -> Plan:
+def plan_for(options: Options, scale: float) -> Plan:
+    """`scale` multiplies the samples. It is a power of two, so it can wait for the window without changing a bit."""
     size, bank = options.fft_size, filters.mel_bank(options)
     radices = _radices(size // 2)
     slots = _slots(size, radices)
     energy_first = options.use_energy and not options.htk_compat
-    return Plan(
-        shift=options.shift,
-        fft_size=size,
-        dim=options.dim,
-        mel_column=int(energy_first),
-        energy_column=0 if energy_first else options.num_mel_bins if options.use_energy else -1,
-        raw_energy=options.raw_energy,
-        remove_dc_offset=options.remove_dc_offset,
-        use_power=options.use_power,
-        use_log=options.use_log_fbank,
-        dither=options.dither * dither.UNIT,
-        preemphasis=options.preemphasis_coefficient,
-        energy_floor=max(options.energy_floor, filters.LOG_FLOOR),
-        window=filters.window(options),
-        radices=np.array(radices, np.int64),
-        roots=np.exp(-2j * np.pi / size * np.arange(size)).astype(np.complex64).view(np.float32),
-        slots=slots,
-        mel_edges=bank.edges.astype(np.int64),
-        mel_slots=slots[bank.bins],
-        mel_weights=bank.weights / np.float32(4 if options.use_power else 2),  # the FFT leaves twice the spectrum
+    energy_column = 0 if energy_first else options.num_mel_bins if options.use_energy else -1
+    tables = (
+        filters.window(options) * np.float32(scale),
+        np.exp(-2j * np.pi / size * np.arange(size)).astype(np.complex64),
+        bank.weights / np.float32(4 if options.use_power else 2),  # the FFT leaves twice the spectrum
+        np.array(radices, np.int64),
+        slots,
+        bank.edges.astype(np.int64),
+        slots[bank.bins],
     )
+    arguments = (
+        *(options.window_size, options.shift, size, options.num_mel_bins, int(energy_first), energy_column),
+        *(options.raw_energy, options.remove_dc_offset, options.use_power, options.use_log_fbank),
+        *(scale, options.dither * dither.UNIT / scale, options.preemphasis_coefficient),
+        max(options.energy_floor, filters.LOG_FLOOR),
+        *(table.ctypes.data for table in tables),
+    )
+    *offsets, total = itertools.accumulate(_scratch_sizes(options), initial=0)
+    return Plan(arguments, tables, tuple(offsets), total)

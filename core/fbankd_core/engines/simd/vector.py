@@ -1,6 +1,6 @@
 """An explicit SIMD type for Numba: `LANES` float32 values in one register, with the operations the kernel needs.
 
-LLVM lowers these to whatever the CPU has. Nothing here checks a bound: `plan.py` sizes every array.
+LLVM lowers these to whatever the CPU has. Nothing here checks a bound: `plan.py` and the engine size every array.
 """
 
 from __future__ import annotations
@@ -8,23 +8,22 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, config
-from numba.core.codegen import get_host_cpu_features
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from fbankd_core import dither
+from fbankd_core.engines.simd.target import LANES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _register_width() -> int:
-    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
-
-
-LANES = _register_width()
+# Compiles a part of the kernel. Python never calls one, and leaving out its wrappers halves the compile time.
+step: Callable[[Function], Function] = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -63,15 +62,13 @@ _define_operator(operator.mul, "fmul")
 
 
 def _operation(result: Any, *wanted: Any) -> Callable[[Callable[..., Value]], Any]:
-    """Make `emit(builder, *values)` callable from Numba. An argument wanted as `Array` arrives as its data pointer."""
+    """Make `emit(builder, *values)` callable from Numba."""
 
     def define(emit: Callable[..., Value]) -> Any:
         def typer(_: Any, *given: Any) -> Any:
             def generate(context: Any, builder: Builder, signature: Any, packed: Any) -> Value:
                 values = [
-                    context.make_array(have)(context, builder, value).data
-                    if want is types.Array
-                    else context.cast(builder, value, have, want)
+                    value if want is types.CPointer else context.cast(builder, value, have, want)
                     for value, have, want in zip(
                         cgutils.unpack_tuple(builder, packed[0]), signature.args[0], wanted, strict=True
                     )
@@ -128,24 +125,23 @@ def splat(builder: Builder, value: Value) -> Value:
     return _spread(builder, value)
 
 
-@_operation(vector, types.Array, types.int64)
+@_operation(vector, types.CPointer, types.int64)
 def splat_at(builder: Builder, table: Value, index: Value) -> Value:
     return _spread(builder, builder.load(builder.gep(table, [index])))
 
 
-@_operation(types.int64, types.Array, types.int64)
-def index_at(builder: Builder, table: Value, index: Value) -> Value:
-    """`table[index]` without the test for a negative index."""
-    return builder.load(builder.gep(table, [index]))
+@_operation(types.int64, types.CPointer)
+def address_of(builder: Builder, pointer: Value) -> Value:
+    return builder.ptrtoint(pointer, ir.IntType(64))
 
 
-@_operation(vector, types.Array, types.int64)
+@_operation(vector, types.CPointer, types.int64)
 def load(builder: Builder, data: Value, index: Value) -> Value:
     """The `index`th whole vector of an array."""
     return builder.load(_slot(builder, data, index), align=4)
 
 
-@_operation(types.void, types.Array, types.int64, vector)
+@_operation(types.void, types.CPointer, types.int64, vector)
 def store(builder: Builder, data: Value, index: Value, value: Value) -> None:
     builder.store(value, _slot(builder, data, index), align=4)
 
@@ -160,14 +156,14 @@ def _rows_to_lanes(element: Any, size: int) -> Any:
         for step, value in enumerate(_transpose(builder, rows)):
             builder.store(value, _slot(builder, data, builder.add(column, column.type(step))), align=4)
 
-    return _operation(types.void, types.Array, types.int64, types.Array)(rows_to_lanes)
+    return _operation(types.void, types.CPointer, types.int64, types.CPointer)(rows_to_lanes)
 
 
 int16_rows_to_lanes = _rows_to_lanes(_SHORTS, 2)
 float32_rows_to_lanes = _rows_to_lanes(_FLOATS, 4)
 
 
-@_operation(types.void, types.Array, types.int64, types.Array)
+@_operation(types.void, types.CPointer, types.int64, types.CPointer)
 def lanes_to_rows(builder: Builder, data: Value, column: Value, addresses: Value) -> None:
     """The reverse of `float32_rows_to_lanes`."""
     offset = builder.mul(column, column.type(4))

@@ -1,0 +1,60 @@
+"""Compiles the kernel with Numba to object code that stands alone."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+from numba import types
+
+from fbankd_core.engines.simd import kernel, target
+
+_TYPES = {
+    "int": types.int64,
+    "bool": types.int64,  # the C ABI is vague about the rest of a bool's register
+    "float": types.float32,
+    "Bytes": types.CPointer(types.uint8),
+    "Floats": types.CPointer(types.float32),
+    "Ints": types.CPointer(types.int64),
+}
+_FROM_LIBC = ("llvm.", "memcpy", "memmove", "memset")
+_FOR_RAISING = (
+    "Py",
+    "_Py",
+    "NRT_Free",
+    "numba_gil_",
+    "numba_unpickle",
+    "numba_do_raise",
+    "numba_runtime_build_excinfo",
+)
+
+
+def _stand_ins(module: Any) -> str:
+    """Definitions for what Numba's wrapper would call to report an exception, which the kernel never raises."""
+    lines = ["declare void @llvm.trap()"]
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration or symbol.name.startswith(_FROM_LIBC):
+            continue
+        if not symbol.name.startswith(_FOR_RAISING):
+            raise RuntimeError(f"the kernel needs {symbol.name} from Numba's runtime")
+        trap = f"define void @{symbol.name}() {{\n call void @llvm.trap()\n unreachable\n}}"
+        lines.append(trap if symbol.value_kind == llvm.ValueKind.function else f"@{symbol.name} = global i8 0")
+    return "\n".join(lines)
+
+
+def build() -> bytes:
+    """A line of JSON with the entry's symbol and parameters, then the object code."""
+    *parameters, result = kernel.compute.__annotations__.values()
+    signature = _TYPES[result](*(_TYPES[name] for name in parameters))
+    compiled = numba.cfunc(signature, error_model="numpy")(kernel.compute)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.link_in(llvm.parse_assembly(_stand_ins(module)))
+    header = {"symbol": compiled.native_name, "parameters": parameters}
+    return json.dumps(header).encode() + b"\n" + bytes(target.machine().emit_object(module))
+
+
+def main() -> None:
+    sys.stdout.buffer.write(build())

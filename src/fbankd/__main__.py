@@ -1,0 +1,3 @@
+from fbankd.cli import main
+
+main()

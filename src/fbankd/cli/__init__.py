@@ -1,0 +1,29 @@
+"""The `fbankd` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import typer
+
+from fbankd.cli import commands
+from fbankd_core.errors import FbankdError, InputError, OptionError
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(commands.root)
+    for command in commands.ALL:
+        app.command()(command)
+    return app
+
+
+def main() -> None:
+    """Exits with 0 if all was done, 1 if the run failed, 2 for wrong usage and 3 if some items failed."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
+    try:
+        build()(prog_name="fbankd")
+    except FbankdError as error:
+        print(f"fbankd: error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, (OptionError, InputError)) else 1)

@@ -1,0 +1,91 @@
+"""Groups of flags that several commands share. Values stay text here: each group has one place that validates it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+
+from fbankd_core import engines
+from fbankd_core.options import FIELDS, PRESETS
+
+
+@dataclass(frozen=True)
+class Flag:
+    metavar: str
+    help: str
+    from_environment: bool = True
+
+
+FEATURES = {
+    "preset": Flag("NAME", f"Defaults for the options below: {', '.join(PRESETS)}. [default: lhotse]", False),
+    **{
+        name: Flag({"bool": "BOOL", "str": "NAME"}.get(str(option.type), "N"), option.metadata["meaning"], False)
+        for name, option in FIELDS.items()
+    },
+}
+
+POOL = {
+    "workers": Flag("N", "Worker processes. [default: one per GPU, or one per core as far as the budget allows]"),
+    "device": Flag("NAME", "auto, cpu, cuda, or cards such as cuda:0,cuda:1. [default: auto]"),
+    "engine": Flag("NAME", f"auto, {', '.join(engines.NAMES)}. [default: auto]"),
+    "memory_budget": Flag(
+        "SIZE", "For all processes together, as 2GiB. [default: the container's limit, or half of RAM]"
+    ),
+    "device_budget": Flag("SIZE", "For each GPU, CUDA context included. [default: 2GiB for each worker on it]"),
+    "decoders": Flag("N", "CPU processes that decode for workers on a GPU. [default: the other cores]"),
+    "hang_timeout": Flag("SECONDS", "Replace a worker that is stuck this long. [default: 60; for extract 600]"),
+}
+
+SERVICE = {
+    "host": Flag("ADDRESS", "Address to listen on. [default: 127.0.0.1]"),
+    "port": Flag("N", "Port to listen on; 0 picks a free one. [default: 8000]"),
+    "api_key": Flag("KEY", "Require this bearer key. Prefer the variable: flags show in ps."),
+    "max_connections": Flag("N", "Requests in progress. [default: from the budget, 48 to 1024]"),
+    "max_waiters": Flag("N", "Requests that may wait for memory. [default: all in progress]"),
+    "max_wait": Flag("SECONDS", "How long a request may wait for memory. [default: 30]"),
+    "max_items": Flag("N", "Items in one batch. [default: 2048]"),
+    "max_hours": Flag("N", "Length of one recording. [default: 100]"),
+    "spool_dir": Flag("PATH", "Folder for large uploads and results. [default: a temporary folder on disk]"),
+    "spool_size": Flag("SIZE", "Cap on the spool. [default: 64GiB, or most of the free space]"),
+    "stall_timeout": Flag("SECONDS", "How long a connection may make no progress. [default: 30]"),
+    "drain_timeout": Flag("SECONDS", "How long requests get to finish after SIGTERM. [default: 25]"),
+    "log_format": Flag("NAME", "text or json. [default: text on a terminal, else json]"),
+    "access_log": Flag("BOOL", "Log every request, not only those that fail. [default: false]"),
+}
+
+Given = dict[str, str]
+
+
+def with_groups(**groups: Mapping[str, Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace each named parameter of a command by a group's flags; the command gets those that were given."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(**given: Any) -> None:
+            for parameter, group in groups.items():
+                values = {name: given.pop(name) for name in group}
+                given[parameter] = {name: value for name, value in values.items() if value is not None}
+            command(**given)
+
+        own = inspect.signature(command, eval_str=True).parameters
+        parameters = [one for name, one in own.items() if name not in groups]
+        for name, flag in (entry for group in groups.values() for entry in group.items()):
+            variable = f"FBANKD_{name.upper()}" if flag.from_environment else None
+            option = typer.Option(
+                None,
+                f"--{name.replace('_', '-')}",
+                metavar=flag.metavar,
+                help=flag.help,
+                envvar=variable,
+                show_default=False,
+            )
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=str))
+        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {one.name: one.annotation for one in parameters}
+        return wrapper
+
+    return decorate

@@ -1,0 +1,130 @@
+"""lhotse's cuts as plain dicts."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fbankd_core.errors import FbankdError, InputError
+
+Cut = dict[str, Any]
+
+MONO, MULTI, MIXED, PADDING = "MonoCut", "MultiCut", "MixedCut", "PaddingCut"
+UNPROBED = "Unprobed"  # ours: audio whose rate, channels and length only a worker will find out
+
+
+@contextlib.contextmanager
+def checking(where: str) -> Iterator[None]:
+    """Report a cut that does not have lhotse's shape."""
+    try:
+        yield
+    except FbankdError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{where}: the cut has no {error}; write the manifest with lhotse") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        raise InputError(f"{where}: the cut is malformed ({error}); write the manifest with lhotse") from None
+
+
+def count_samples(seconds: float, rate: int) -> int:
+    """Rounded as lhotse rounds."""
+    return math.floor(round(seconds * rate, 8) + 0.5)
+
+
+def kind(cut: Cut) -> str:
+    stated = cut["type"]
+    if stated not in (MONO, MULTI, MIXED, PADDING, UNPROBED, "Cut"):
+        raise ValueError(f"unknown type {stated!r}")
+    return MONO if stated == "Cut" else str(stated)
+
+
+def of_recording(recording: dict[str, Any]) -> Cut:
+    channels = recording.get("channel_ids") or sorted(n for source in recording["sources"] for n in source["channels"])
+    return {
+        "id": recording["id"],
+        "start": 0,
+        "duration": recording["duration"],
+        "channel": channels if len(channels) > 1 else channels[0],
+        "supervisions": [],
+        "recording": recording,
+        "type": MULTI if len(channels) > 1 else MONO,
+    }
+
+
+def unprobed(
+    cut_id: str,
+    recording_id: str,
+    source: dict[str, str],
+    start: float = 0,
+    duration: float | None = None,
+    labels: dict[str, Any] | None = None,
+) -> Cut:
+    recording = {"id": recording_id, "sources": [source]}
+    return {
+        "id": cut_id,
+        "start": start,
+        "duration": duration,
+        "labels": labels,
+        "recording": recording,
+        "type": UNPROBED,
+    }
+
+
+def _track_cut(track: dict[str, Any]) -> Cut:
+    return {"type": track.get("type"), **track["cut"]}
+
+
+def leaves(cut: Cut, offset: float = 0, *, muted_too: bool = False) -> Iterator[tuple[float, Cut]]:
+    """The cuts that are not mixes, each with its offset in seconds."""
+    if kind(cut) != MIXED:
+        yield offset, cut
+        return
+    for track in cut["tracks"]:
+        if muted_too or not track.get("mute"):
+            yield from leaves(_track_cut(track), offset + track.get("offset", 0), muted_too=muted_too)
+
+
+def duration(cut: Cut) -> float:
+    seconds = max(offset + leaf["duration"] for offset, leaf in leaves(cut))
+    if not 0 <= seconds < 1e9:
+        raise ValueError(f"a duration of {seconds}")
+    return float(round(seconds, 8))
+
+
+def supervisions(cut: Cut) -> list[dict[str, Any]]:
+    return [
+        {**supervision, "start": round(supervision["start"] + offset, 8)}
+        for offset, leaf in leaves(cut)
+        for supervision in leaf.get("supervisions", ())
+    ]
+
+
+def speakers(cut: Cut) -> set[str]:
+    labelled = [cut["labels"] or {}] if kind(cut) == UNPROBED else supervisions(cut)
+    return {str(labels["speaker"]) for labels in labelled if labels.get("speaker") is not None}
+
+
+def audio_only(cut: Cut) -> Cut:
+    """The cut without what has no bearing on its audio."""
+    kept = {name: value for name, value in cut.items() if name not in ("supervisions", "custom", "features")}
+    if kind(cut) == MIXED:
+        kept["tracks"] = [{**track, "cut": audio_only(_track_cut(track))} for track in cut["tracks"]]
+    return kept
+
+
+def parts(value: Any) -> Iterator[dict[str, Any]]:
+    """Every dict inside a cut, at any depth."""
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value:
+        if isinstance(inner, (dict, list)):
+            yield from parts(inner)
+
+
+def audio_sources(cut: Cut) -> Iterator[dict[str, Any]]:
+    """The sources of every recording in a cut, impulse responses and custom recordings included."""
+    for part in parts(cut):
+        if isinstance(part.get("sources"), list):
+            yield from (one for one in part["sources"] if isinstance(one, dict) and {"type", "source"} <= set(one))

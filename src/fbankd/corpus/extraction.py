@@ -1,0 +1,113 @@
+"""The corpus job from end to end: read the input, do what the journals lack, publish."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sqlite3
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fbankd.corpus import journal, progress, publish, runner, shards, storage
+from fbankd.corpus.index import Index, Pending
+from fbankd.corpus.inputs import Entries
+from fbankd.corpus.output import FAILURES, SETTINGS, Output, locked
+from fbankd_core import filters
+from fbankd_core.errors import ExtractionError, InputError, OptionError
+from fbankd_core.options import Options, checked, number
+from fbankd_workers.channel import Message
+from fbankd_workers.pool import Pool
+from fbankd_workers.settings import PoolSettings
+
+DEFAULT_STORAGE = "lilcom_chunky"
+DEFAULT_TOLERANCE = 0.5  # seconds, as in lhotse and Kaldi
+
+
+@dataclass
+class Extraction:
+    folder: Path
+    options: Options
+    pool: PoolSettings
+    storage: str = DEFAULT_STORAGE
+    tolerance: float = DEFAULT_TOLERANCE
+    shard: shards.Shard | None = None
+    ray_address: str | None = None
+    quiet: bool = False
+    seconds: Counter[str] = field(default_factory=Counter)  # where the workers' time went
+
+    def run(self, entries: Entries) -> publish.Summary:
+        self._check()
+        output = Output(self.folder.resolve(), self.options, self.storage)
+        label = self.shard.label if self.shard else None
+        try:
+            with locked(output.root, label), contextlib.closing(Index(output)) as index:
+                if (output.root / SETTINGS).exists():
+                    output.claim()  # other options are refused before a long input is read
+                index.read_input(entries)
+                if not index.total:
+                    raise InputError("the input holds no cuts and no audio files")
+                output.claim()
+                return self._work_and_publish(index, label)
+        except sqlite3.OperationalError as error:
+            detail = f"the job's temporary index failed ({error}); free space in TMPDIR and run the same command again"
+            raise ExtractionError(detail, code="write_failed") from error
+
+    def _check(self) -> None:
+        storage.check(self.storage, self.options)
+        self.tolerance = checked("duration_tolerance", self.tolerance, number(0, 10))
+        if self.shard and self.ray_address:
+            raise OptionError("--shard and --ray are two ways to spread a job; choose one")
+        if warning := filters.empty_filter_warning(self.options):
+            logging.getLogger("fbankd").warning(warning)
+
+    def _work_and_publish(self, index: Index, shard_label: str | None) -> publish.Summary:
+        root = index.output.root
+        own_attempts = f"{shard_label}-" if shard_label else ""
+        if self.shard:
+            index.keep_shard(self.shard.number, self.shard.of)
+        journal.tidy(root, own_attempts)
+        index.read_journals()
+        cuts, seconds = index.pending_totals()
+        if cuts:
+            self._extract(index, shard_label or "run", progress.Progress(cuts, seconds), seconds)
+            journal.tidy(root, own_attempts)
+            index.read_journals()
+        summary = shards.finish(index, self.shard) if self.shard else publish.publish(index)
+        if not self.quiet:
+            for line in summary.lines(self.shard.failures_path(root) if self.shard else root / FAILURES):
+                progress.say(line)
+        return summary
+
+    def _extract(self, index: Index, label: str, counts: progress.Progress, seconds: float) -> None:
+        assignment = runner.Assignment(index.output, self.pool, self.tolerance, index.needs)
+        observer = _Observer(self, index, counts)
+        with contextlib.nullcontext() if self.quiet else progress.shown(counts):
+            if self.ray_address:
+                from fbankd.corpus import cluster
+
+                cluster.run(self.ray_address, assignment, index.pending(), seconds, observer)
+            else:
+                runner.run(assignment, label, index.pending(), seconds, observer)
+
+
+class _Observer(runner.Observer):
+    def __init__(self, extraction: Extraction, index: Index, counts: progress.Progress) -> None:
+        self._extraction, self._index, self._counts = extraction, index, counts
+
+    def started(self, pool: Pool) -> None:
+        self._counts.budget, status = pool.plan.budget, pool.status()
+        if not self._extraction.quiet:
+            workers = Counter(f"{worker['engine']} on {worker['device']}" for worker in status["workers"])
+            reason = f" ({status['fallback_reason']})" if status["fallback_reason"] else ""
+            described = ", ".join(f"{count} x {kind}" for kind, count in workers.items())
+            progress.say(f"{self._counts.total_cuts} cuts to do, with {described}{reason}")
+
+    def finished(self, cut: Pending, result: Message) -> None:
+        if "error" in result:
+            self._index.fail(cut.number, result["error"])
+        seconds = None if "error" in result else result["samples"] / self._extraction.options.sample_frequency
+        self._counts.add(cut.seconds, seconds)
+
+    def spent(self, seconds: Counter[str]) -> None:
+        self._extraction.seconds.update(seconds)

@@ -1,0 +1,34 @@
+"""Kaldi's `fbank.conf`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from fbankd.corpus.inputs.text import lines
+from fbankd_core.errors import OptionError
+from fbankd_core.options import FIELDS, checked, suggest
+
+# Flags of compute-fbank-feats that do not bear on the features. Audio at another rate is always resampled.
+_IGNORED = ("allow_downsample", "allow_upsample", "debug_mel", "max_feature_vectors", "print_args", "verbose")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The file's options, with the `kaldi` preset beneath them."""
+    options: dict[str, Any] = {"preset": "kaldi"}
+    for where, line in lines(path):
+        if line.startswith("#"):
+            continue
+        if not (match := re.fullmatch(r"--([\w-]+)\s*(?:=\s*([^\s#]*))?\s*(?:#.*)?", line)):
+            raise OptionError(f"{where}: expected one --name=value on the line, and found {line[:80]!r}")
+        name, value = match[1].lower().replace("-", "_"), match[2]
+        if name in _IGNORED or (name, value) == ("channel", "-1"):
+            continue
+        if name not in FIELDS:
+            raise OptionError(f"{where}: unknown option --{match[1]}; {suggest(name, FIELDS)}")
+        try:
+            options[name] = checked(name, value or "true", FIELDS[name].metadata["parse"])
+        except OptionError as error:
+            raise OptionError(f"{where}: {error.detail}") from None
+    return options

@@ -1,0 +1,63 @@
+"""A Shar folder. Audio stays in its tar files and is read from there in place."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fbankd.corpus import cuts, sources
+from fbankd.corpus.inputs import manifest
+from fbankd_core.errors import InputError
+
+
+def shards(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("cuts.[0-9]*.jsonl*") if path.suffix != ".idx")
+
+
+def read(folder: Path) -> Iterator[tuple[str, cuts.Cut]]:
+    for shard in shards(folder):
+        fields = {
+            path.name.split(".")[0]: _tar_values(path) if path.suffix == ".tar" else _line_values(path)
+            for path in sorted(folder.glob(f"*.{shard.name.split('.')[1]}.*"))
+            if path.name.split(".")[0] not in ("cuts", "features") and path.suffix != ".idx"
+        }
+        for where, cut in manifest.objects(shard):
+            for field, values in fields.items():
+                cut_id, value = next(values, (None, None))
+                if cut_id != cut.get("id"):
+                    raise InputError(f"{where}: the shard's {field} file has {cut_id!r} where this cut should be")
+                if value is not None:
+                    (cut if field == "recording" else cut.setdefault("custom", {}))[field] = value
+            yield where, cut
+
+
+def _line_values(path: Path) -> Iterator[tuple[Any, Any]]:
+    for _, entry in manifest.objects(path):
+        yield entry.get("cut_id"), entry.get(path.name.split(".")[0])
+
+
+def _tar_values(path: Path) -> Iterator[tuple[Any, Any]]:
+    try:
+        with tarfile.open(path, "r:") as tar:
+            members = iter(tar.next, None)
+            for data, description in itertools.zip_longest(members, members):
+                tar.members.clear()  # type: ignore[attr-defined]  # or it remembers every member
+                yield data.name.rpartition(".")[0], _value(tar, path, data, description)
+    except (tarfile.TarError, OSError, ValueError, LookupError, AttributeError) as error:
+        raise InputError(f"{path} is not a whole Shar archive ({error}); write it again") from error
+
+
+def _value(tar: Any, path: Path, data: tarfile.TarInfo, description: tarfile.TarInfo) -> Any:
+    if data.name.endswith(".nodata"):
+        return None
+    value = json.load(tar.extractfile(description))
+    if "sources" in value:
+        value["sources"][0].update(sources.part_of_file(str(path.absolute()), data.offset_data, data.size))
+    else:
+        kind = "memory_lilcom" if data.name.endswith(".llc") else "memory_npy"
+        value.get("array", value).update(storage_type=kind, storage_key=tar.extractfile(data).read())
+    return value

@@ -1,0 +1,86 @@
+"""A bar on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from fbankd_core.sizes import format_size
+from fbankd_workers import machine
+
+BAR_INTERVAL, LINE_INTERVAL = 0.5, 15.0
+
+
+class Progress:
+    """Counts, which one thread adds to while another shows them."""
+
+    def __init__(self, cuts: int, guessed_seconds: float) -> None:
+        self.total_cuts, self._total_guessed = cuts, guessed_seconds
+        self.cuts = self.failures = 0
+        self.seconds = self._guessed = 0.0
+        self.budget: int | None = None  # of this machine's pool, if it runs one
+        self._began = time.monotonic()
+
+    def add(self, guessed_seconds: float, seconds: float | None) -> None:
+        """A cut has ended; `seconds` is None if it failed."""
+        self.cuts, self._guessed = self.cuts + 1, self._guessed + guessed_seconds
+        self.failures += seconds is None
+        self.seconds += seconds or 0
+
+    def fraction(self) -> float:
+        return min(1.0, self._guessed / self._total_guessed) if self._total_guessed else 0.0
+
+    def __str__(self) -> str:
+        elapsed, fraction = time.monotonic() - self._began, self.fraction()
+        left = datetime.timedelta(seconds=round(elapsed * (1 - fraction) / fraction)) if fraction else "?"
+        memory = f", {format_size(machine.tree_memory())} of {format_size(self.budget)}" if self.budget else ""
+        return (
+            f"{self.cuts}/{self.total_cuts} cuts, {self.seconds / 3600:.2f} h, "
+            f"{self.seconds / elapsed:,.0f}x real time, {left} left, {self.failures} failed{memory}"
+        )
+
+
+@contextlib.contextmanager
+def shown(progress: Progress) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        with _every(LINE_INTERVAL, lambda: say(str(progress))):
+            yield
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = rich.BarColumn(12), rich.TextColumn("{task.description}", markup=False)
+    with rich.Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task("starting", total=1)
+        with _every(
+            BAR_INTERVAL,
+            lambda: bar.update(task, completed=progress.fraction(), description=str(progress), refresh=True),
+        ):
+            yield
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to stop the work
+        print(f"fbankd: {line}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _every(interval: float, show: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(interval):
+            show()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    show()

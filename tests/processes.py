@@ -1,0 +1,60 @@
+"""Running the real command, injecting faults into it, and watching its memory from outside."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "fbankd"]
+
+
+def run(*arguments, status=0, **popen):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **popen)
+    assert status is None or done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def with_faults(folder, code):
+    """An environment in which every Python process, workers included, first runs `code`."""
+    (folder / "faults").mkdir(exist_ok=True)
+    (folder / "faults" / "sitecustomize.py").write_text(textwrap.dedent(code))
+    return {**os.environ, "PYTHONPATH": str(folder / "faults"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def wait_until(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+class PeakMemory:
+    """Samples the summed PSS of a process tree while the block runs; `peak` is in bytes."""
+
+    def __init__(self, pid):
+        self._root, self.peak, self._stop = psutil.Process(pid), 0, threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+
+    def _sample(self):
+        while not self._stop.wait(0.02):
+            total = 0
+            with contextlib.suppress(psutil.Error):
+                for process in (self._root, *self._root.children(recursive=True)):
+                    with contextlib.suppress(psutil.Error):
+                        total += process.memory_full_info().pss
+            self.peak = max(self.peak, total)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()

@@ -27,7 +27,7 @@ _sources = cache(Sources)  # they outlive a task
 
 
 def run(context: Context) -> Steps[Message]:
-    """Returns a record or an error for each item; fewer, and `stopped`, if the output cannot be written."""
+    """Returns a record or an error for each item; none, and `stopped`, if the output cannot be written."""
     job = _Job(context)
     results: list[Message] = []
     try:

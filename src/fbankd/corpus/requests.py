@@ -24,8 +24,8 @@ Request = dict[str, Any]
 
 _WHOLE_WITHIN = 1e-3  # lhotse reads to the end of the file for a cut this close to its recording's duration
 _GUESSED_SECONDS, _GUESSED_BYTES_PER_SECOND = 10.0, 32_000
-# Bytes per sample that lhotse holds at its peak, with room to spare; a test holds these to what lhotse really takes.
-_PLAIN_BYTES, _TRANSFORMED_BYTES, _FIXED_BYTES = 24, 64, 32 * MIB
+# Bytes per sample that lhotse holds at its peak, with room to spare. A cut that needs more is tried again with all.
+_PLAIN_BYTES, _TRANSFORMED_BYTES, _FIXED_BYTES = 12, 24, 16 * MIB
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
 import os
 import threading
@@ -119,7 +120,10 @@ class _Run:
         tasks = _tasks(filter(self._can_fit, cuts), task_seconds)
         # One more than the workers, so that a task is always waiting for the next that is free.
         feeders = [asyncio.create_task(self._feed(number, tasks)) for number in range(workers + 1)]
-        helpers: list[asyncio.Future[Any]] = [asyncio.create_task(self._commit_often()), asyncio.ensure_future(asyncio.gather(*feeders))]
+        helpers: list[asyncio.Future[Any]] = [
+            asyncio.create_task(self._commit_often()),
+            asyncio.ensure_future(asyncio.gather(*feeders)),
+        ]
         try:
             done, _ = await asyncio.wait(helpers, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -139,32 +143,44 @@ class _Run:
         return False
 
     async def _feed(self, number: int, tasks: Iterator[list[Pending]]) -> None:
-        output, offset = self._assignment.output, 0
-        suffix = storage.WRITERS[output.storage].archive_suffix
-        for cuts in tasks:
-            arguments = {
-                "root": str(output.root),
-                "options": output.options.json,
-                "storage": output.storage,
-                "tolerance": self._assignment.tolerance,
-                "working_folder": self._assignment.working_folder,
-                "target": f"{self._attempt.features}/{f'{number}{suffix}' if suffix else next(self._folders)}",
-                "offset": offset,
-            }
-            heap = max(cut.heap for cut in cuts)
-            with await self._pool.guard.lease(heap):
-                work = Work(job.NAME, arguments, [cut.request for cut in cuts], Lane.ALONE, 0, heap=heap)
-                outcome = await self._pool.run(work)
-            self._observer.spent(outcome.seconds)
-            for cut, result in zip(cuts, outcome.results, strict=False):
-                if "error" not in result:
-                    self._uncommitted.append({"id": cut.request["id"], "fingerprint": cut.fingerprint, **result})
-                    offset = result["offset"] + result["size"] if suffix else 0
-                self._observer.finished(cut, result)
-            if "stopped" in outcome.reply:
-                raise ExtractionError(outcome.reply["stopped"], code="write_failed")
+        """Run tasks one after another, appending to an archive of this feeder's own."""
+        suffix = storage.WRITERS[self._assignment.output.storage].archive_suffix
+        offset = 0
+        for first_try in tasks:
+            queue = [first_try]
+            while queue:
+                cuts = queue.pop()
+                target = f"{number}{suffix}" if suffix else str(next(self._folders))
+                for cut, result in zip(cuts, await self._extract(cuts, target, offset), strict=True):
+                    if result.get("error", {}).get("code") == "out_of_memory" and cut.heap < self._pool.guard.capacity:
+                        queue.append([dataclasses.replace(cut, heap=self._pool.guard.capacity)])
+                        continue
+                    if "error" not in result:
+                        self._uncommitted.append({"id": cut.request["id"], "fingerprint": cut.fingerprint, **result})
+                        offset = result["offset"] + result["size"] if suffix else 0
+                    self._observer.finished(cut, result)
             if len(self._uncommitted) > MOST_UNCOMMITTED:
                 await self._commit()
+
+    async def _extract(self, cuts: list[Pending], target: str, offset: int) -> list[Message]:
+        output = self._assignment.output
+        arguments = {
+            "root": str(output.root),
+            "options": output.options.json,
+            "storage": output.storage,
+            "tolerance": self._assignment.tolerance,
+            "working_folder": self._assignment.working_folder,
+            "target": f"{self._attempt.features}/{target}",
+            "offset": offset,
+        }
+        heap = max(cut.heap for cut in cuts)
+        with await self._pool.guard.lease(heap):
+            work = Work(job.NAME, arguments, [cut.request for cut in cuts], Lane.ALONE, 0, heap=heap)
+            outcome = await self._pool.run(work)
+        if "stopped" in outcome.reply:
+            raise ExtractionError(outcome.reply["stopped"], code="write_failed")
+        self._observer.spent(outcome.seconds)
+        return outcome.results
 
     async def _commit_often(self) -> None:
         while True:

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from fbankd.cli import flags
+from fbankd.cli.bench import bench
 from fbankd.cli.flags import Given, with_groups
 from fbankd_core import __version__
 from fbankd_core.errors import ExtractionError
@@ -115,4 +116,4 @@ def merge(out: OutputFolder) -> None:
     raise typer.Exit(ITEMS_FAILED if summary.failed else 0)
 
 
-ALL = (serve, extract, verify, merge)
+ALL = (serve, extract, verify, merge, bench)

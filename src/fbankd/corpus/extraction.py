@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sqlite3
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,7 +35,8 @@ class Extraction:
     shard: shards.Shard | None = None
     ray_address: str | None = None
     quiet: bool = False
-    seconds: Counter[str] = field(default_factory=Counter)  # where the workers' time went
+    on_task: Callable[[Counter[str]], None] | None = None  # told where each task's time went
+    engines: list[str] = field(default_factory=list)  # of each worker, once they have started
 
     def run(self, entries: Entries) -> publish.Summary:
         self._check()
@@ -97,8 +99,9 @@ class _Observer(runner.Observer):
 
     def started(self, pool: Pool) -> None:
         self._counts.budget, status = pool.plan.budget, pool.status()
+        self._extraction.engines = [f"{worker['engine']} on {worker['device']}" for worker in status["workers"]]
         if not self._extraction.quiet:
-            workers = Counter(f"{worker['engine']} on {worker['device']}" for worker in status["workers"])
+            workers = Counter(self._extraction.engines)
             reason = f" ({status['fallback_reason']})" if status["fallback_reason"] else ""
             described = ", ".join(f"{count} x {kind}" for kind, count in workers.items())
             progress.say(f"{self._counts.total_cuts} cuts to do, with {described}{reason}")
@@ -110,4 +113,5 @@ class _Observer(runner.Observer):
         self._counts.add(cut.seconds, seconds)
 
     def spent(self, seconds: Counter[str]) -> None:
-        self._extraction.seconds.update(seconds)
+        if self._extraction.on_task:
+            self._extraction.on_task(seconds)

@@ -1,0 +1,1 @@
+"""`fbankd bench`: how many workers this machine should run."""

@@ -1,0 +1,65 @@
+"""What one measurement holds, and the sampling of memory from outside the measured processes."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fbankd_core.sizes import MIB
+from fbankd_workers import machine
+
+DEVICE_SAMPLE_EVERY = 10  # nvidia-smi is slow
+
+
+@dataclass
+class Measurement:
+    speeds: list[float] = field(default_factory=list)  # times real time, one for each round
+    latencies: list[float] = field(default_factory=list)  # seconds, of a request or of a corpus task
+    stages: Counter[str] = field(default_factory=Counter)  # seconds, summed over those
+    rejections: int = 0
+    engines: str = ""
+    peak_host: int = 0
+    peak_device: int | None = None
+
+
+def device_memory() -> list[int]:
+    """Bytes in use on each card, as the driver reports them; no cards if it cannot be asked."""
+    command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        return [int(used) * MIB for used in subprocess.check_output(command, timeout=10).split()]
+    return []
+
+
+class MemorySampler:
+    """Peak summed PSS of a process tree, and the peak growth on any card since the sampler was made."""
+
+    def __init__(self, interval: float = 0.1) -> None:
+        self._interval = interval
+        self.host = 0
+        self.device: int | None = None
+        self._before = device_memory()
+        self._stop = threading.Event()
+
+    def watch(self, pid: int) -> MemorySampler:
+        self._thread = threading.Thread(target=self._sample, args=(pid,), daemon=True)
+        return self
+
+    def __enter__(self) -> MemorySampler:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _sample(self, pid: int) -> None:
+        samples = 0
+        while not self._stop.wait(self._interval):
+            self.host = max(self.host, machine.tree_memory(pid))
+            if self._before and samples % DEVICE_SAMPLE_EVERY == 0:
+                growth = [now - before for now, before in zip(device_memory(), self._before, strict=False)]
+                self.device = max([self.device or 0, *growth])
+            samples += 1

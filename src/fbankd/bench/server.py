@@ -1,0 +1,55 @@
+"""A service of our own on loopback, for the length of a measurement."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from fbankd_core.errors import SetupError
+from fbankd_core.interpreter import python_command
+from fbankd_workers.settings import PoolSettings
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+
+    def metrics(self) -> dict[str, float]:
+        """Each sample by name, summed over its labels."""
+        totals: dict[str, float] = {}
+        for family in text_string_to_metric_families(urllib3.request("GET", f"{self.url}/metrics").data.decode()):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
+
+
+@contextlib.contextmanager
+def serving(pool: PoolSettings) -> Iterator[Server]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in dataclasses.asdict(pool).items() if value]
+    command = [*python_command("from fbankd.cli import main; main()"), "serve", "--host=127.0.0.1", "--port=0", *flags]
+    environment = {**os.environ, "FBANKD_LOG_FORMAT": "json", "FBANKD_API_KEY": ""}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        assert process.stderr
+        try:
+            said = "the service stopped without a word"
+            for said in process.stderr:
+                if said.startswith("{") and (event := json.loads(said))["message"] == "ready":
+                    break
+            else:
+                code = "budget_too_small" if "budget" in said else None
+                raise SetupError(said.strip().removeprefix("fbankd: error: "), code=code)
+            threading.Thread(target=process.stderr.readlines, daemon=True).start()
+            yield Server(event["url"], process.pid)
+        finally:
+            process.terminate()
+            process.wait()

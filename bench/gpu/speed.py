@@ -1,0 +1,86 @@
+"""Times real time from samples in host memory to features in host memory, transfers included."""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import torchaudio_peer
+from fbankd_core.engines import choice, probe
+
+AIM = 5  # times the fastest peer
+
+
+def _kaldifeat(device):
+    import kaldifeat
+
+    options = kaldifeat.FbankOptions()
+    options.device, options.frame_opts.dither, options.mel_opts.num_bins = torch.device(device), 0, 80
+    extractor = kaldifeat.Fbank(options)
+    return lambda clips: torch.cat(extractor([clip.to(device) for clip in clips])).cpu()
+
+
+def _lhotse(device):
+    from lhotse import Fbank, FbankConfig
+
+    extractor = Fbank(FbankConfig(device=device))
+    return lambda clips: [features.cpu() for features in extractor.extract_batch(clips, 16000)]
+
+
+def _torchaudio(device):
+    kaldi = torchaudio_peer.load()
+    return lambda clips: torch.cat([kaldi.fbank(clip.to(device)[None], num_mel_bins=80) for clip in clips]).cpu()
+
+
+def _transfers(device, samples):
+    """Pinned copies of int16 samples in and their features out, at the same time, with nothing computed."""
+    host = [torch.empty(2 * samples, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+    there, streams = [one.to(device) for one in host], [torch.cuda.Stream(device) for _ in range(2)]
+
+    def copy():
+        for stream, target, source in zip(streams, (there[0], host[1]), (host[0], there[1]), strict=True):
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize(device)
+
+    return copy
+
+
+def run(engines, device):
+    count, rounds = (4, 2) if device == "cpu" else (100, 15)
+    signal = probe.signal(20 * 16000)
+    clips = [signal[:length].copy() for length in np.random.default_rng(0).integers(2 * 16000, len(signal), count)]
+    tensors = [torch.from_numpy(clip / np.float32(32768)) for clip in clips]
+    contenders, absent = {}, {}
+    for name in engines:
+        engine = choice.probed(name, device)
+        # float32 is what the peers are given.
+        for label, waveforms in (("float32", [one.numpy() for one in tensors]), ("int16", clips)):
+            spans = [probe.span_of(probe.OPTIONS, samples) for samples in waveforms]
+            contenders[f"fbankd {name} {label}"] = lambda engine=engine, spans=spans: engine.compute(spans)
+    for make in (_kaldifeat, _lhotse, _torchaudio):
+        try:
+            contenders[make.__name__[1:]] = lambda extract=make(device): extract(tensors)  # noqa: B008
+        except (ImportError, OSError) as error:
+            absent[make.__name__[1:]] = str(error)
+    if device != "cpu":
+        contenders["transfers alone"] = _transfers(device, sum(map(len, clips)))
+
+    timings = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, function in contenders.items():
+            began = time.perf_counter()
+            function()
+            timings[name].append(time.perf_counter() - began)
+    speeds = {name: round(sum(map(len, clips)) / 16000 / statistics.median(took[1:])) for name, took in timings.items()}
+    ours = max((speed for name, speed in speeds.items() if name.endswith("float32")), default=0)
+    theirs = max((speeds[name] for name in ("kaldifeat", "lhotse", "torchaudio") if name in speeds), default=None)
+    card = "cpu" if device == "cpu" else torch.cuda.get_device_name(device)
+    return {
+        "card": card,
+        **speeds,
+        "times the fastest peer": theirs and round(ours / theirs, 2),
+        "aim": AIM,
+        "absent": absent,
+    }

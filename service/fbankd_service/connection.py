@@ -6,7 +6,8 @@ import asyncio
 import json
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from fbankd_core.errors import InputError, to_problem
 from fbankd_core.sizes import KIB
@@ -16,7 +17,7 @@ from fbankd_service.state import Service
 MAX_HEAD = 32 * KIB
 MAX_HEADERS = 100
 MAX_PIPELINED = 8
-SCOPE_KEY = "fbankd.connection"
+SCOPE_KEY = "fbankd.connection"  # the connection and this request's cycle, which with pipelining is not its latest
 
 
 class Connection(HttpToolsProtocol):
@@ -27,7 +28,8 @@ class Connection(HttpToolsProtocol):
         self._idle_since: float | None = None
         self._unparsed = 0  # bytes received since the last that were body; headers and trailers gather in memory
         self._head_size = 0
-        self.handler: asyncio.Task[Any] | None = None  # cancelled if the client goes away
+        self._head_without_upgrade = b""
+        self.handler: tuple[asyncio.Task[Any], RequestResponseCycle] | None = None  # stopped if the client goes away
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -40,7 +42,9 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._become_busy()
         if self.handler:
-            self.handler.cancel()
+            task, cycle = self.handler
+            cycle.disconnected = True
+            task.cancel()
 
     def abort(self) -> None:
         self.connections.discard(self)
@@ -48,13 +52,23 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                self.send_400_response("")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser skips the body of a request that offers HTTP/2, so parse it again without the offer.
+                data, self._head_without_upgrade = self._head_without_upgrade + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
         if self._unparsed > MAX_HEAD and not self.transport.is_closing():
             self.send_400_response("")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         self._head_size = 0
 
     def on_url(self, url: bytes) -> None:
@@ -71,11 +85,29 @@ class Connection(HttpToolsProtocol):
             raise ValueError("too many headers or pipelined requests")  # the parser turns this into a 400
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            self._decline_upgrade()
+            return
         self._unparsed = 0
-        self._become_busy()
         super().on_headers_complete()
+        self._become_busy()
+        self.scope[SCOPE_KEY] = self, self.cycle  # type: ignore[literal-required]
         if len(self.connections) > self._service.requests.capacity:
             self.cycle.keep_alive = False  # places must change hands, or those who hold them starve the rest
+
+    def _decline_upgrade(self) -> None:
+        kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):
+            raise ValueError("CONNECT is not served")
+        line = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
+        self._head_without_upgrade = b"%b %b HTTP/%b\r\n%b\r\n" % (*line, b"".join(kept))
+
+    def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
+        super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()  # a large last chunk pauses it, and a paused socket shows no disconnect
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0

@@ -14,9 +14,10 @@ import time
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from fbankd_core.errors import AuthError, FbankdError, StalledError, to_problem
-from fbankd_service.connection import SCOPE_KEY, Connection
+from fbankd_service.connection import SCOPE_KEY
 from fbankd_service.state import Service
 from fbankd_service.watchdog import Watchdog
 
@@ -43,7 +44,7 @@ class Envelope:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, headers, began = scope[SCOPE_KEY], Headers(scope=scope), time.perf_counter()
+        (connection, cycle), headers, began = scope[SCOPE_KEY], Headers(scope=scope), time.perf_counter()
         offered = headers.get("x-request-id", "")
         request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(8)
         status, failure = 0, None
@@ -58,7 +59,7 @@ class Envelope:
         try:
             if connection.transport.is_closing():
                 raise asyncio.CancelledError
-            connection.handler = asyncio.current_task()
+            connection.handler = asyncio.current_task(), cycle
             try:
                 self._authorise(scope["path"], headers)
                 await self._app(scope, receive, send_with_id)
@@ -66,13 +67,13 @@ class Envelope:
                 failure = _as_ours(error, request_id)
                 if status:  # too late for an error document; a short reply tells the client
                     raise asyncio.CancelledError from None
-                if not connection.cycle.keep_alive and not isinstance(failure, StalledError):
-                    await _discard_body(connection, receive)
+                if not cycle.keep_alive and not isinstance(failure, StalledError):
+                    await _discard_body(cycle, receive, min(LINGER, self._service.settings.stall_timeout))
                 await problem_response(failure)(scope, receive, send_with_id)
         except asyncio.CancelledError:
             status = CLIENT_GONE
-            if not connection.cycle.response_complete:
-                connection.cycle.disconnected = True
+            if not cycle.response_complete:
+                cycle.disconnected = True
                 connection.abort()
         self._record(scope, request_id, status, failure, time.perf_counter() - began)
 
@@ -81,7 +82,7 @@ class Envelope:
         if key is None or path in OPEN_PATHS:
             return
         scheme, _, offered = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(offered.strip().encode("latin-1"), key.encode()):
+        if scheme.lower() != "bearer" or not hmac.compare_digest(offered.encode("latin-1").strip(), key.encode()):
             raise AuthError("send the service's key as 'Authorization: Bearer KEY', or give the client its api_key")
 
     def _record(self, scope: Scope, request_id: str, status: int, failure: FbankdError | None, seconds: float) -> None:
@@ -106,9 +107,9 @@ def _as_ours(error: Exception, request_id: str) -> FbankdError:
     return FbankdError(f"unexpected error; please report it with the log lines for request {request_id}")
 
 
-async def _discard_body(connection: Connection, receive: Receive) -> None:
+async def _discard_body(cycle: RequestResponseCycle, receive: Receive, patience: float) -> None:
     """Closing a socket with unread data resets it, and the client would never see our answer."""
-    with contextlib.suppress(StalledError), Watchdog("upload", LINGER, None):
-        while connection.cycle.more_body and not connection.cycle.waiting_for_100_continue:
+    with contextlib.suppress(StalledError), Watchdog("upload", patience, None):
+        while cycle.more_body and not cycle.waiting_for_100_continue:
             if (await receive())["type"] == "http.disconnect":
                 return

@@ -17,7 +17,13 @@ from fbankd_service.state import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="fbankd", version=__version__, summary="Kaldi-compatible fbank features", redoc_url=None)
+    app = FastAPI(
+        title="fbankd",
+        version=__version__,
+        summary="Kaldi-compatible fbank features",
+        redoc_url=None,
+        redirect_slashes=False,  # a redirect would be built from the client's Host header
+    )
     app.add_middleware(Envelope, service=service)
 
     @app.post("/v1/fbank", response_class=Response, **openapi.feature_route(batch=False))

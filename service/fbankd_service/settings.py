@@ -16,23 +16,29 @@ CONNECTION_BYTES = 640 * KIB
 SPARE_CONNECTIONS = 32  # beyond the cap, so that probes get through and the rest can be told 429
 OPEN_ITEMS = 8192  # of all batches in progress, at about 1 KiB of bookkeeping each
 _FIXED_GROWTH = 24 * MIB  # those two, header parsing, threads and the OpenAPI document
+_LONGEST_TIMEOUT = 10**7
 
 
 class ServiceSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FBANKD_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="FBANKD_",
+        env_ignore_empty=True,
+        frozen=True,
+        str_strip_whitespace=True,  # a key that comes from a file ends in a newline, which no header can hold
+    )
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     api_key: str | None = Field(None, min_length=1, repr=False)
     max_connections: int | None = Field(None, ge=1)
     max_waiters: int | None = Field(None, ge=0)
-    max_wait: float = Field(30, gt=0)
+    max_wait: float = Field(30, gt=0, le=_LONGEST_TIMEOUT)
     max_items: int = Field(2048, ge=1, le=OPEN_ITEMS)
     max_hours: float = Field(100, gt=0, le=1e6)
     spool_dir: str | None = None
     spool_size: Annotated[int, BeforeValidator(parse_size)] | None = None
-    stall_timeout: float = Field(30, gt=0)
-    drain_timeout: int = Field(25, ge=0)
+    stall_timeout: float = Field(30, gt=0, le=_LONGEST_TIMEOUT)
+    drain_timeout: int = Field(25, ge=0, le=_LONGEST_TIMEOUT)
     log_format: Literal["auto", "text", "json"] = "auto"
     access_log: bool = False
 

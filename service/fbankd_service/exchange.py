@@ -18,10 +18,12 @@ from fbankd_service.spool import disk_errors
 from fbankd_service.state import Service
 from fbankd_service.watchdog import Watchdog
 from fbankd_workers import features_job
+from fbankd_workers.channel import Message
 from fbankd_workers.pool import Outcome, Work
 from fbankd_workers.scheduler import Lane
 
 SHORT_FRAMES, MEDIUM_FRAMES = 3500, 100_000
+BYTES_WORTH_A_FRAME = 640  # 10 ms of float32: long audio is long work, however few frames it gives
 LEAST_FILE_OUTPUT = MIB  # half a minute of features, however well the file is compressed
 
 
@@ -112,14 +114,21 @@ class Exchange(Response):
             "dtype": self._query.dtype,
             "max_seconds": self._service.settings.max_hours * 3600,
         }
-        frames = asked.frames(options)
+        frames = max(asked.frames(options), room.input.size // BYTES_WORTH_A_FRAME)
+        failed: dict[str, Message] = {}  # left out of later tries, or each would cost its workers again
         while True:
+            keys = [key for key in asked.runnable if key not in failed]
             lane = Lane.SHORT if frames <= SHORT_FRAMES else Lane.MEDIUM if frames <= MEDIUM_FRAMES else Lane.LONG
             decodes = asked.need_decoding(options) or room.output.descriptor is not None
             places = [room.input, room.output]
-            work = Work(features_job.NAME, arguments, list(asked.runnable.values()), lane, frames, places, decodes)
+            work = Work(
+                features_job.NAME, arguments, [asked.runnable[key] for key in keys], lane, frames, places, decodes
+            )
             outcome = await self._pool.run(work)
+            results = {**failed, **dict(zip(keys, outcome.results, strict=False))}
             if "need" not in outcome.reply:
+                outcome.results = [results[key] for key in asked.runnable]
                 return outcome
+            failed = {key: result for key, result in results.items() if "error" in result}
             await room.enlarge_output(outcome.reply["need"], is_guess=outcome.reply["is_guess"])
             frames = max(frames, outcome.reply["need"] // (4 * options.dim))

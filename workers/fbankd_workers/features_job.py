@@ -45,6 +45,8 @@ def run(context: Context) -> Steps[Message]:
         else:
             for item in items:
                 results.append((yield from job.streamed(item)))
+    except MemoryError as error:  # in a tile that the items share
+        results = [item_failure(error)] * len(items)
     except _OutputFullError as full:
         size, is_guess = full.args
         if len(items) > 1 and not in_place:  # suppose that the rest are like those so far, with some to spare

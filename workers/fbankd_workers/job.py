@@ -17,6 +17,8 @@ from fbankd_core.errors import FbankdError, TooLargeError, describe, to_problem
 from fbankd_workers.arena import Arena
 from fbankd_workers.channel import Message
 
+OUT_OF_MEMORY = "out_of_memory"
+
 Result = TypeVar("Result")
 Steps = Generator[list[Span], None, Result]
 
@@ -51,7 +53,7 @@ def item_failure(error: Exception) -> Message:
         error = TooLargeError(
             "this audio needs more working memory than a worker has; raise --memory-budget, lower --workers or "
             "convert it to WAV or FLAC",
-            code="out_of_memory",
+            code=OUT_OF_MEMORY,
         )
     if not isinstance(error, FbankdError):
         logging.getLogger("fbankd").error("unexpected error in a worker", exc_info=error)

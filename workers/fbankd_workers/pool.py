@@ -18,7 +18,7 @@ from fbankd_workers import machine, relay, startup
 from fbankd_workers.arena import Arena
 from fbankd_workers.channel import Message
 from fbankd_workers.guard import ArenaGuard
-from fbankd_workers.job import Place
+from fbankd_workers.job import OUT_OF_MEMORY, Place
 from fbankd_workers.plan import RELAY_BYTES
 from fbankd_workers.scheduler import Lane, Scheduler, Task
 from fbankd_workers.settings import PoolSettings, Workload
@@ -127,7 +127,7 @@ class Pool:
         }
 
     async def run(self, work: Work) -> Outcome:
-        """Run the job. If its worker dies, run each item alone, so that only the guilty one fails.
+        """Run the job. If its worker dies or runs out of heap, run each item alone, so that only the guilty fail.
 
         Even when cancelled this returns only once no worker can touch the work's places, so the caller's leases
         outlive the work.
@@ -168,7 +168,10 @@ class Pool:
             raise
         if "error" in reply:
             raise from_problem(reply["error"])
-        outcome.results += reply.pop("results", [])
+        results = reply.pop("results", [])
+        if lane != Lane.ALONE and any(result.get("error", {}).get("code") == OUT_OF_MEMORY for result in results):
+            return False  # its neighbours may have taken the heap
+        outcome.results += results
         outcome.seconds.update({**reply.pop("seconds", {}), "queue": task.started_at - task.queued_at})
         return "crashed" not in reply
 

@@ -6,15 +6,15 @@ import contextlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbankd.inputs import is_file, open_file, parse_rate
-from fbankd.transport import READ_BYTES, Body, Transport
+from fbankd.inputs import check_file_rate, is_file, open_file, parse_rate, plain_options
+from fbankd.transport import READ_BYTES, Body, Reader, Result, Transport
 from fbankd_core import wire
 from fbankd_core.audio import arrays, conform
 from fbankd_core.buffers import Buffer, MemoryBuffer, as_bytes
@@ -72,7 +72,7 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         """What `GET /v1/status` gives."""
-        status: dict[str, Any] = json.loads(self._request("/v1/status").tobytes())
+        status: dict[str, Any] = self._request("/v1/status", None, lambda _, data: json.loads(data.tobytes()))
         return status
 
     def fbank(self, audio: Any, sample_rate: int | None = None, *, dtype: str = "float32", **options: Any) -> Array:
@@ -93,48 +93,52 @@ class Client:
         if is_file(batch) or getattr(batch, "ndim", 2) < 2:
             raise InputError("fbank_batch takes a list of recordings; use fbank for one")
         resolved = resolve(options)
-        given = {**{name: value for name, value in options.items() if value is not None}, "dtype": dtype}
+        given = {**plain_options(options), "dtype": dtype}
+        rate = parse_rate(sample_rate, resolved)
         features: dict[int, Array] = {}
         waveforms: list[tuple[int, Samples]] = []
         for index, audio in enumerate(batch):
             with _blaming(index):
                 if is_file(audio):
                     with open_file(audio) as file:
-                        features[index] = self._of_file(file, given)
+                        features[index], file_rate = self._of_file(file, given)
+                    check_file_rate(sample_rate, file_rate)
                 else:
                     waveforms.append((index, _one_channel(audio, resolved)))
         given.pop("channel", None)
-        features.update(self._of_waveforms(waveforms, {**given, "sample_rate": parse_rate(sample_rate, resolved)}))
+        features.update(self._of_waveforms(waveforms, {**given, "sample_rate": rate}))
         return [features[index] for index in range(len(features))]
 
-    def _request(self, path: str, body: Body | None = None) -> NDArray[np.uint8]:
+    def _request(self, path: str, body: Body | None, read: Reader[Result]) -> Result:
         if self._transport.inherited:
             self.__setstate__(self._settings)
-        headers, data = self._transport.request(path, body)
+        headers, result = self._transport.request(path, body, lambda headers, data: (headers, read(headers, data)))
         if warning := headers.get("X-Fbankd-Warning"):
             warnings.warn(warning, stacklevel=4)
-        return data
+        return result
 
-    def _of_file(self, file: Buffer, query: dict[str, Any]) -> Array:
+    def _of_file(self, file: Buffer, query: dict[str, Any]) -> tuple[Array, int]:
         body = Body(file.size, lambda: (file.read(at, READ_BYTES) for at in range(0, file.size, READ_BYTES)))
-        data = self._request(f"/v1/fbank?{urlencode(query)}", body)
-        dtype, shape = wire.parse_npy_header(data[: wire.NPY_HEADER_BYTES].tobytes())
-        return data[wire.NPY_HEADER_BYTES :].view(dtype).reshape(shape)
+        return self._request(f"/v1/fbank?{urlencode(query)}", body, _features_and_rate)
 
     def _of_waveforms(self, waveforms: list[tuple[int, Samples]], query: dict[str, Any]) -> dict[int, Array]:
         if not waveforms:
             return {}
         if len(waveforms) < self._too_many:
             try:
-                data = self._request(f"/v1/fbank/batch?{urlencode(query)}", _safetensors(waveforms))
+                return self._request(
+                    f"/v1/fbank/batch?{urlencode(query)}",
+                    _safetensors(waveforms),
+                    lambda _, data: _features_in(data, [index for index, _ in waveforms]),
+                )
             except TooLargeError as error:
+                if error.item is not None:  # the item's own fault, which splitting cannot mend
+                    raise
                 if len(waveforms) == 1:
                     error.item = waveforms[0][0]
                     raise
                 if error.code == "too_many_items":
                     self._too_many = len(waveforms)
-            else:
-                return _features_in(data)
         half = len(waveforms) // 2
         return {**self._of_waveforms(waveforms[:half], query), **self._of_waveforms(waveforms[half:], query)}
 
@@ -160,14 +164,20 @@ def _safetensors(waveforms: list[tuple[int, Samples]]) -> Body:
     return Body(sum(map(len, parts)), lambda: iter(parts))
 
 
-def _features_in(data: NDArray[np.uint8]) -> dict[int, Array]:
-    tensors, metadata = wire.parse_safetensors(MemoryBuffer(data), len(data))
+def _features_and_rate(headers: Mapping[str, str], data: NDArray[np.uint8]) -> tuple[Array, int]:
+    dtype, shape = wire.parse_npy_header(data[: wire.NPY_HEADER_BYTES].tobytes())
+    return data[wire.NPY_HEADER_BYTES :].view(dtype).reshape(shape), int(headers["X-Fbankd-Sample-Rate"])
+
+
+def _features_in(data: NDArray[np.uint8], indices: list[int]) -> dict[int, Array]:
+    try:
+        tensors, metadata = wire.parse_safetensors(MemoryBuffer(data), len(data))
+    except InputError as error:
+        raise ValueError("the reply is not safetensors") from error  # it would blame the caller's input
     if errors := json.loads(metadata["errors"]):
         first = min(errors, key=int)
         raise from_problem(errors[first], item=int(first))
     return {
-        int(key): data[tensor.offset : tensor.offset + tensor.size]
-        .view(wire.DTYPES[tensor.dtype])
-        .reshape(tensor.shape)
-        for key, tensor in tensors.items()
+        index: data[tensor.offset : tensor.offset + tensor.size].view(wire.DTYPES[tensor.dtype]).reshape(tensor.shape)
+        for index, tensor in ((index, tensors[str(index)]) for index in indices)
     }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from fbankd_core.audio import files
 from fbankd_core.buffers import Buffer, MemoryBuffer
-from fbankd_core.options import Options, parse_sample_rate
+from fbankd_core.errors import OptionError
+from fbankd_core.options import Options, parse_sample_rate, resolve
 
 
 def is_file(audio: Any) -> bool:
@@ -23,3 +25,17 @@ def open_file(audio: Any) -> contextlib.AbstractContextManager[Buffer]:
 
 def parse_rate(sample_rate: Any, options: Options) -> int:
     return options.sample_frequency if sample_rate is None else parse_sample_rate(sample_rate)
+
+
+def check_file_rate(sample_rate: Any, file_rate: int) -> None:
+    if sample_rate is not None and (rate := parse_sample_rate(sample_rate)) != file_rate:
+        raise OptionError(
+            f"sample_rate={rate}, but the file is at {file_rate} Hz; leave sample_rate out for files, and "
+            "choose the features' rate with sample_frequency"
+        )
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, as plain Python values, which a URL or a YAML file carries exactly."""
+    resolved = resolve(options)
+    return {name: getattr(resolved, name, str(value)) for name, value in options.items() if value is not None}

@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import urllib3
@@ -25,6 +25,9 @@ READ_BYTES = 1 << 18
 
 # Not the global generator: drawing from that would disturb a seeded training run, and forked workers share its state.
 _random = random.SystemRandom()
+
+Result = TypeVar("Result")
+Reader = Callable[[urllib3.HTTPHeaderDict, NDArray[np.uint8]], Result]
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,11 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
 
 class Transport:
     def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float, retry_for: float) -> None:
-        if not urls or not all(url.startswith(("http://", "https://")) for url in urls):
+        if not urls or not all(map(_is_url, urls)):
             raise OptionError(f"{', '.join(urls)!r} is not a service's URL; write it like http://127.0.0.1:8000")
         self.urls = [url.rstrip("/") for url in urls]
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        key = (api_key or "").strip().encode().decode("latin-1")  # UTF-8 on the wire; headers are sent as Latin-1
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._timeout, self._retry_for = timeout, retry_for
         self._pid = os.getpid()
         self._pool = urllib3.PoolManager(num_pools=len(urls), maxsize=16)
@@ -77,8 +81,8 @@ class Transport:
         if not self.inherited:
             self._pool.clear()
 
-    def request(self, path: str, body: Body | None = None) -> tuple[urllib3.HTTPHeaderDict, NDArray[np.uint8]]:
-        """The headers and body of the first 200. Only an error that no retry can mend is raised at once."""
+    def request(self, path: str, body: Body | None, read: Reader[Result]) -> Result:
+        """What `read` makes of the first 200. Only an error that no retry can mend is raised at once."""
         deadline, pause = None, 0.0
         while True:
             wait = 0.0
@@ -88,12 +92,16 @@ class Transport:
                 except (urllib3.exceptions.HTTPError, ConnectionError) as lost:
                     error: FbankdError = UnavailableError(describe(lost), code="unreachable")
                 else:
-                    if status == 200:
-                        return headers, data
-                    error = _error_from(status, data)
-                    if status not in RETRIED:
-                        raise error
-                    wait = _retry_after(headers)
+                    try:
+                        if status != 200:
+                            raise _error_from(status, data)
+                        return read(headers, data)
+                    except FbankdError as refusal:  # of the request or, in a 200, of one of its items
+                        if status not in RETRIED and not isinstance(refusal, UnavailableError):
+                            raise
+                        error, wait = refusal, _retry_after(headers)
+                    except (ValueError, TypeError, LookupError) as unreadable:
+                        raise _bad_reply(status, data) from unreadable
                 self._failed_at[url] = time.monotonic()
             # The first retry is immediate: most often the server has closed an idle connection.
             now = time.monotonic()
@@ -102,7 +110,7 @@ class Transport:
                 detail = f"gave up on {', '.join(self.urls)} after retrying for {self._retry_for:g} s: {error.detail}"
                 hint = "; is fbankd serve running there?" if error.code == "unreachable" else ""
                 kind = type(error) if isinstance(error, UnavailableError) else UnavailableError
-                raise kind(detail + hint, code=error.code)
+                raise kind(detail + hint, code=error.code, item=error.item)
             time.sleep(min(max(pause, wait) * _random.uniform(0.5, 1.5), deadline - now))
             pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * pause))
 
@@ -140,16 +148,27 @@ class Transport:
             response.release_conn()
 
 
+def _is_url(text: str) -> bool:
+    try:
+        url = urllib3.util.parse_url(text)
+    except urllib3.exceptions.LocationParseError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)
+
+
 def _retry_after(headers: urllib3.HTTPHeaderDict) -> float:
     seconds = headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdigit() else 0.0
+    return float(seconds) if seconds.isdecimal() else 0.0
 
 
 def _error_from(status: int, data: NDArray[np.uint8]) -> FbankdError:
     try:
         problem = json.loads(data.tobytes())
         return from_problem({"status": status, "code": problem["code"], "detail": problem["detail"]})
-    except (ValueError, TypeError, KeyError):  # a proxy, or another service
-        return from_problem(
-            {"status": status, "code": "bad_reply", "detail": f"HTTP {status}: {data[:200].tobytes()!r}"}
-        )
+    except (ValueError, TypeError, KeyError):
+        return _bad_reply(status, data)
+
+
+def _bad_reply(status: int, data: NDArray[np.uint8]) -> FbankdError:
+    detail = f"the reply is from a proxy or another service, so check the URL: HTTP {status}, {data[:200].tobytes()!r}"
+    return from_problem({"status": status, "code": "bad_reply", "detail": detail})

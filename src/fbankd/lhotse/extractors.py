@@ -14,6 +14,7 @@ from lhotse.features.base import register_extractor
 
 from fbankd.client import Client
 from fbankd.corpus.describe import FEATURE_TYPE
+from fbankd.inputs import plain_options
 from fbankd.local import fbank
 from fbankd_core.errors import FbankdError, OptionError
 from fbankd_core.framing import Features
@@ -25,7 +26,7 @@ class _Config:
     options: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {**dataclasses.asdict(self), "options": plain_options(self.options)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> _Config:

@@ -7,14 +7,14 @@ import sys
 
 import typer
 
-from fbankd.cli import commands
+from fbankd.cli import commands, doctor, plot
 from fbankd_core.errors import FbankdError, InputError, OptionError
 
 
 def build() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(commands.root)
-    for command in commands.ALL:
+    for command in (*commands.ALL, doctor.doctor, plot.plot):
         app.command()(command)
     return app
 

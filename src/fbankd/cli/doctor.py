@@ -1,0 +1,127 @@
+"""`fbankd doctor`: what works on this machine, and what to do about the rest."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import shutil
+import textwrap
+from typing import TYPE_CHECKING
+
+import typer
+
+from fbankd.cli import flags
+from fbankd.cli.flags import Given, with_groups
+from fbankd.cli.probes import Finding, ask
+from fbankd_core import __version__, engines
+from fbankd_core.errors import FbankdError
+from fbankd_core.sizes import format_size
+from fbankd_workers.settings import PoolSettings
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+MOST_PROBES_AT_ONCE = 2  # each may load torch, and open a card
+_CPU_ENGINES = ("simd", "kaldifeat", "torch")
+_REMEDIES = {
+    "simd": "reinstall numba and llvmlite",
+    "kaldifeat": "it works only beside the torch it was built with, so build it again with scripts/install-kaldifeat",
+    "torch": "reinstall torch",
+    "triton": "install the triton that this torch asks for, a C compiler and Python's headers",
+}
+
+
+@with_groups(pool=flags.POOL)
+def doctor(pool: Given) -> None:
+    """Show devices, engines, codecs and the memory plan. Exits with 0 if the service could start."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    settings = PoolSettings.parse(**pool)
+    print(f"fbankd {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    with ThreadPoolExecutor(MOST_PROBES_AT_ONCE) as threads:
+        _show_machine(threads)
+    print("\nMemory plan")
+    try:
+        _show_plan(settings)
+    except FbankdError as error:
+        _row("pool", Finding(False, [error.detail]))
+        print("\nThe service cannot start with these settings.")
+        raise typer.Exit(1) from None
+    print("\nThe service can start.")
+
+
+def _show_machine(threads: Executor) -> None:
+    from fbankd_workers import machine
+
+    def later(probe: str, *arguments: str, remedy: str) -> Future[Finding]:
+        return threads.submit(ask, probe, *arguments, remedy=remedy)
+
+    cuda = later("cards", remedy="check the driver with nvidia-smi")
+    codecs = {
+        "libsndfile": later("sndfile", remedy="reinstall soundfile"),
+        "av": later("av", remedy="for M4A, AAC and WebM, install fbankd's av extra"),
+        "soxr": later("package", "soxr", remedy="to resample, reinstall soxr"),
+    }
+    packages = {
+        "lhotse": later("package", "lhotse", remedy="mixed and perturbed cuts need it, so reinstall lhotse"),
+        "torchaudio": later("torchaudio", remedy="uninstall it, or install the build that matches torch"),
+    }
+    print("\nDevices")
+    limit = machine.cgroup_memory_limit()
+    container = f", in a container limited to {format_size(limit)}" if limit else ""
+    _row("cpu", Finding(True, [f"{machine.usable_cores()} usable core(s){container}"]))
+    cards = {f"cuda:{index}": line for index, line in enumerate(cuda.result().lines) if cuda.result().usable}
+    for card, line in cards.items():
+        _row(card, Finding(True, [line]))
+    if not cards:
+        _row("cuda", cuda.result())
+
+    pairs = [(name, "cpu") for name in _CPU_ENGINES]
+    pairs += [(name, card) for card in cards for name in engines.NAMES if name != "simd"]
+    tried = {f"{name} on {device}": later("engine", name, device, remedy=_REMEDIES[name]) for name, device in pairs}
+    _section("Engines", tried)
+    if not cards:
+        _row("triton", Finding(False, ["it needs a CUDA card"]))
+    _section("Codecs", codecs)
+    _section("Packages", packages)
+
+
+def _show_plan(settings: PoolSettings) -> None:
+    """Starts the service's own pool, since the plan is made from measurements of it."""
+    import asyncio
+    from collections import Counter
+
+    from fbankd_service.settings import ServiceSettings
+    from fbankd_service.spool import Spool
+    from fbankd_workers.pool import open_pool
+
+    importlib.import_module("fbankd_service.server")  # the front end is measured with what it has loaded
+    service = ServiceSettings.parse()
+    spool = Spool(service.spool_dir, service.spool_size)
+
+    async def show() -> None:
+        async with open_pool(settings, service.workload()) as pool:
+            status = pool.status()
+        kinds = Counter(f"{worker['engine']} on {worker['device']}" for worker in status["workers"])
+        described = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+        reason = f" ({status['fallback_reason']})" if status["fallback_reason"] else ""
+        notes = dict.fromkeys(note for worker in status["workers"] for note in worker["notes"])
+        _row("pool", Finding(True, [described + reason, *notes]))
+        _row("spool", Finding(True, [f"{format_size(spool.guard.capacity)} in {spool.folder}"]))
+        for name, size in (*pool.plan.terms.items(), ("budget", pool.plan.budget)):
+            print(f"      {name:<20}{format_size(size):>9}")
+
+    asyncio.run(show())
+
+
+def _section(title: str, findings: dict[str, Future[Finding]]) -> None:
+    print(f"\n{title}")
+    for name, finding in findings.items():
+        _row(name, finding.result())
+
+
+def _row(name: str, finding: Finding) -> None:
+    start = f"  {'ok' if finding.usable else 'no':<4}{name:<20}"
+    width = max(60, shutil.get_terminal_size((10_000, 0)).columns) - len(start)  # in a log, a finding is one line
+    lines = (part for line in finding.lines for part in textwrap.wrap(line, width, break_on_hyphens=False))
+    print(start + f"\n{' ' * len(start)}".join(lines), flush=True)

@@ -1,0 +1,70 @@
+"""`fbankd plot`: the features of an audio file or of a stored cut, as an image."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fbankd.cli import flags
+from fbankd.cli.flags import Given, with_groups
+from fbankd_core import dither, features
+from fbankd_core.audio import conform, files
+from fbankd_core.errors import OptionError
+from fbankd_core.framing import Features
+from fbankd_core.options import Options, checked, number, resolve
+
+_SPAN_FRAMES = 1 << 12
+_seconds = number(0, 1e9)
+
+
+@with_groups(options=flags.FEATURES)
+def plot(
+    source: Annotated[
+        Path, Argument(metavar="INPUT", help="An audio file, the output folder of fbankd extract, or a manifest.")
+    ],
+    image: Annotated[Path, Argument(metavar="IMAGE", help="The file to write: .png, .svg or .pdf.")],
+    options: Given,
+    cut: Annotated[str | None, Option("--id", metavar="ID", help="The stored cut. [default: the first]")] = None,
+    start: Annotated[float, Option(metavar="SECONDS", help="Draw from here on.")] = 0,
+    duration: Annotated[float | None, Option(metavar="SECONDS", help="Draw this much. [default: all]")] = None,
+) -> None:
+    """Draw the features of an audio file or of a stored cut."""
+    from fbankd.cli.picture import Overview, Picture
+    from fbankd.corpus import stored
+
+    picture, subtract_mean = Picture(image), False
+    if source.is_dir() or re.search(r"\.jsonl?(\.gz)?$", source.name, re.IGNORECASE):
+        if options:
+            raise OptionError("stored features are drawn as they are; feature options are for an audio file")
+        found = stored.find(source, cut)
+        name, shift, blocks = found.id, found.frame_shift, found.blocks
+    elif cut is not None:
+        raise OptionError("--id picks a cut from an output folder or a manifest; leave it out for an audio file")
+    else:
+        resolved = resolve(options)
+        name, shift, blocks = source.name, resolved.shift / resolved.sample_frequency, _computed(source, resolved)
+        subtract_mean = resolved.subtract_mean
+    first = round(checked("start", start, _seconds) / shift)
+    frames = None if duration is None else round(checked("duration", duration, _seconds) / shift)
+    overview = Overview(stored.part(blocks, first, frames))
+    columns = overview.columns(subtract_mean=subtract_mean)
+    pooled = f", drawn as means of {overview.step}" if overview.step > 1 else ""
+    title = f"{name}: {overview.frames} frames of {columns.shape[1]}{pooled}"
+    picture.save(columns, title, (first * shift, (first + overview.frames) * shift))
+    print(f"{image}: {title}".encode(errors="replace").decode())
+
+
+def _computed(path: Path, options: Options) -> Iterator[Features]:
+    from fbankd_core.engines import choice
+
+    with files.open_path(path) as file, contextlib.closing(files.open_decoder(file)) as decoder:
+        engine, samples = choice.choose("auto", "cpu"), conform.conform(decoder, options)
+        for span in features.spans(options, samples, dither.seed_for_recording(options), _SPAN_FRAMES):
+            engine.compute([span])
+            span.check_finite()
+            yield span.out

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import http.server
 import importlib.util
 import ipaddress
 import json
@@ -11,6 +12,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -229,4 +231,7 @@ def test_no_cluster_and_no_ray_are_clear_errors(tmp_path):
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert f"cannot join the Ray cluster at {address}" in extract(address, 1)
         assert "ray extra" in extract(address, 1, with_faults(tmp_path, "import sys; sys.modules['ray'] = None"))
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as dashboard:
+        threading.Thread(target=dashboard.handle_request, daemon=True).start()
+        assert "not a head node" in extract(f"127.0.0.1:{dashboard.server_port}", 1)
     assert "HOST:PORT" in extract("127.0.0.1", 2)

@@ -63,7 +63,7 @@ def _show_machine(threads: Executor) -> None:
         "soxr": later("package", "soxr", remedy="to resample, reinstall soxr"),
     }
     packages = {
-        "lhotse": later("package", "lhotse", remedy="mixed and perturbed cuts need it, so reinstall lhotse"),
+        "lhotse": later("package", "lhotse", remedy="mixed and perturbed cuts need it, so install lhotse"),
         "torchaudio": later("torchaudio", remedy="uninstall it, or install the build that matches torch"),
     }
     print("\nDevices")

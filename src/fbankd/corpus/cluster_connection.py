@@ -16,6 +16,7 @@ from fbankd.corpus.cluster_plan import Resources
 from fbankd_core.errors import OptionError, SetupError, describe
 
 CONNECT_TIMEOUT = 10.0
+_HTTP2_PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 @contextlib.contextmanager
@@ -56,11 +57,16 @@ def _import_ray() -> Any:
 
 
 def _knock(address: str) -> None:
+    """See that gRPC answers. At a closed port or the dashboard's, Ray would wait for minutes, deaf to signals."""
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address)
     if not match or int(match[3]) > 65535:
         raise OptionError(f"--ray {address} is not valid; give auto, or the head node's HOST:PORT")
     try:
-        socket.create_connection((match[1] or match[2], int(match[3])), CONNECT_TIMEOUT).close()
+        with socket.create_connection((match[1] or match[2], int(match[3])), CONNECT_TIMEOUT) as connection:
+            if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+                connection.sendall(_HTTP2_PREFACE)
+                if connection.recv(4, socket.MSG_WAITALL)[3:] != _SETTINGS_FRAME:
+                    raise ConnectionError("what answers there is not a head node, whose port is usually 6379")
     except (OSError, UnicodeError) as error:
         raise _unreachable(address, error) from error
 

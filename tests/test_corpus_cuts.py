@@ -242,8 +242,10 @@ def test_a_cut_that_cannot_fit_names_a_budget_that_then_holds(tmp_path, kind):
 
 
 def test_a_cut_that_outgrows_its_lease_hits_the_fence_and_is_tried_with_all_there_is(tmp_path):
-    cut = cut_of(tmp_path / "a.wav", speech(2)).perturb_speed(0.9)
-    CutSet([cut.with_id(name) for name in ("300", "0", "2000")]).to_file(tmp_path / "cuts.jsonl")
+    cuts = [
+        cut_of(tmp_path / f"{name}.wav", speech(2)).perturb_speed(0.9).with_id(name) for name in ("300", "0", "2000")
+    ]
+    CutSet(cuts).to_file(tmp_path / "cuts.jsonl")
     greedy = """
         from fbankd.corpus.loading import Loader
         def blocks(self, original=Loader.blocks):
@@ -255,3 +257,17 @@ def test_a_cut_that_outgrows_its_lease_hits_the_fence_and_is_tried_with_all_ther
     extract(tmp_path / "cuts.jsonl", tmp_path / "out", *flags, env=with_faults(tmp_path, greedy), status=3)
     assert [cut.id for cut in cuts_in(tmp_path / "out")] == ["300", "0"]
     assert failures_in(tmp_path / "out")["2000"]["code"] == "out_of_memory"
+
+
+def test_cuts_that_get_random_ids_are_resumed_all_the_same(tmp_path):
+    a, b = cut_of(tmp_path / "a.wav", speech(3)), cut_of(tmp_path / "b.wav", speech(2, 9))
+
+    def recipe():
+        cuts = [a.truncate(duration=2), a.mix(b, snr=5).pad(duration=4)]
+        return cuts, list(extract_cuts(cuts, tmp_path / "out", storage="numpy_files", workers=1))
+
+    _, first = recipe()
+    (tmp_path / "a.wav").unlink()
+    cuts, second = recipe()
+    assert [cut.id for cut in second] == [cut.id for cut in cuts] != [cut.id for cut in first]
+    assert [cut.features.storage_key for cut in second] == [cut.features.storage_key for cut in first]

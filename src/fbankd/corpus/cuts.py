@@ -107,8 +107,9 @@ def speakers(cut: Cut) -> set[str]:
 
 
 def audio_only(cut: Cut) -> Cut:
-    """The cut without what has no bearing on its audio."""
+    """The cut without what has no bearing on its audio, such as the random ids that lhotse gives to tracks."""
     kept = {name: value for name, value in cut.items() if name not in ("supervisions", "custom", "features")}
+    kept["id"] = ""
     if kind(cut) == MIXED:
         kept["tracks"] = [{**track, "cut": audio_only(_track_cut(track))} for track in cut["tracks"]]
     return kept

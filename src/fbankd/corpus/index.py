@@ -105,7 +105,7 @@ class Index:
                 except AudioError as error:
                     failure = {"code": error.code, "detail": error.detail}
                 cuts.speakers(cut)  # bad supervisions are found now, rather than when publishing
-            fingerprint = planned and planned.fingerprint
+            fingerprint = planned and planned.fingerprint(self.output.storage)
             self._add_cut(self.total, cut["id"], place, text, fingerprint, failure)
             if planned:
                 if planned.recording != last_recording:

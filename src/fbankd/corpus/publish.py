@@ -93,8 +93,8 @@ def publish(index: Index) -> Summary:
         receipt.write(json.dumps({"root": str(root), "checksums": checksums}).encode() + b"\n")
         for cut, record in finished():
             manifest.write(line := json.dumps(cut).encode() + b"\n")
-            kept = {name: record[name] for name in ("id", "file", "offset", "size", "head", "crc")}
-            receipt.write(json.dumps({**kept, "line": zlib.crc32(line)}).encode() + b"\n")
+            kept = {name: record[name] for name in ("file", "offset", "size", "head", "crc")}
+            receipt.write(json.dumps({"id": cut["id"], **kept, "line": zlib.crc32(line)}).encode() + b"\n")
     if not summary.failed:
         with disk.writing(root):
             (root / FAILURES).unlink(missing_ok=True)

@@ -34,10 +34,13 @@ class Planned:
     seconds: float  # a guess where the input states no duration
     heap: int = 0  # to be leased for it
 
-    @property
-    def fingerprint(self) -> str:
-        """Part of the journal's format: a change to what is hashed makes every stored item look new."""
-        return hashlib.blake2b(json.dumps(self.request, sort_keys=True).encode(), digest_size=12).hexdigest()
+    def fingerprint(self, storage: str) -> str:
+        """Part of the journal's format: a change to what is hashed makes every stored item look new.
+
+        Only an ark holds the id. Elsewhere it is left out, since a recipe's mixes get new random ids at every run.
+        """
+        hashed = self.request if storage == "kaldi_ark" else {**self.request, "id": None}
+        return hashlib.blake2b(json.dumps(hashed, sort_keys=True).encode(), digest_size=12).hexdigest()
 
     @property
     def recording(self) -> str:

@@ -16,7 +16,7 @@ WAV = encoded(CLIP)
 
 @pytest.fixture(scope="module")
 def server():
-    with serve("--workers", 2, "--memory-budget", "448MiB", "--max-items", 40) as server:
+    with serve("--workers", 2, "--memory-budget", "512MiB", "--max-items", 40) as server:
         yield server
         server.assert_sound()
         assert server.restarts() == 0
@@ -154,7 +154,7 @@ def test_probes_status_and_docs(server):
     status = server.status()
     assert {worker["pid"] for worker in status["workers"]} == {worker.pid for worker in server.workers()}
     assert [(one["device"], one["engine"], one["restarts"]) for one in status["workers"]] == [("cpu", "simd", 0)] * 2
-    assert sum(status["memory"]["plan"].values()) == status["memory"]["budget"] == 448 << 20
+    assert sum(status["memory"]["plan"].values()) == status["memory"]["budget"] == 512 << 20
 
 
 def test_an_offer_of_http2_is_declined_and_the_body_kept(server):

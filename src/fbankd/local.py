@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fbankd.inputs import is_file, open_file, parse_rate
+from fbankd.inputs import check_file_rate, is_file, open_file, parse_rate
 from fbankd_core import dither, features, filters
 from fbankd_core.audio import arrays, conform, files
 from fbankd_core.audio.decoder import Decoder
 from fbankd_core.buffers import MemoryBuffer
 from fbankd_core.engines.base import Engine, Span
-from fbankd_core.errors import OptionError
 from fbankd_core.framing import Features, whole_run
 from fbankd_core.options import Options, resolve
 
@@ -35,11 +34,7 @@ def fbank(audio: Any, sample_rate: int | None = None, **options: Any) -> Feature
     rate = parse_rate(sample_rate, resolved)
     if is_file(audio):
         with open_file(audio) as file, contextlib.closing(files.open_decoder(file)) as decoder:
-            if sample_rate is not None and rate != decoder.rate:
-                raise OptionError(
-                    f"sample_rate={rate}, but the file is at {decoder.rate} Hz; leave sample_rate out for files, and "
-                    "choose the features' rate with sample_frequency"
-                )
+            check_file_rate(sample_rate, decoder.rate)
             out = _streamed(decoder, resolved)
     else:
         columns = arrays.as_columns(audio)

@@ -14,6 +14,8 @@ from fbankd_core.engines.simd.vector import load, splat, splat_at, sqrt, step, s
 Pointer = Any
 Vector = Any
 
+CACHED_VECTORS = 512
+
 
 @step
 def _root(roots: Pointer, index: int) -> tuple[Vector, Vector]:
@@ -38,10 +40,10 @@ def _butterfly4(work: Pointer, at: int, gap: int) -> tuple[Vector, ...]:
 
 
 @step
-def _radix4(work: Pointer, size: int, block: int, roots: Pointer) -> None:
+def _radix4(work: Pointer, begin: int, count: int, size: int, block: int, roots: Pointer) -> None:
     gap, blocks = block // 4, size // block
-    for number in range(blocks):  # the first butterfly of a block needs no turning
-        at = number * block
+    for number in range(count):  # the first butterfly of a block needs no turning
+        at = begin + number * block
         y = _butterfly4(work, at, gap)
         for part in range(4):
             store(work, at + part * gap, y[2 * part])
@@ -49,8 +51,8 @@ def _radix4(work: Pointer, size: int, block: int, roots: Pointer) -> None:
     for offset in range(1, gap // 2):
         turn = 2 * offset * blocks
         first, second, third = _root(roots, turn), _root(roots, 2 * turn), _root(roots, 3 * turn)
-        at = 2 * offset
-        while at < size:
+        at, end = begin + 2 * offset, begin + count * block
+        while at < end:
             y = _butterfly4(work, at, gap)
             store(work, at, y[0])
             store(work, at + 1, y[1])
@@ -61,11 +63,11 @@ def _radix4(work: Pointer, size: int, block: int, roots: Pointer) -> None:
 
 
 @step
-def _radix2(work: Pointer, size: int, block: int, roots: Pointer) -> None:
+def _radix2(work: Pointer, begin: int, count: int, size: int, block: int, roots: Pointer) -> None:
     gap, blocks = block // 2, size // block
-    for number in range(blocks):
+    for number in range(count):
         for offset in range(gap // 2):
-            at = number * block + 2 * offset
+            at = begin + number * block + 2 * offset
             ar, ai, br, bi = load(work, at), load(work, at + 1), load(work, at + gap), load(work, at + gap + 1)
             store(work, at, ar + br)
             store(work, at + 1, ai + bi)
@@ -73,12 +75,14 @@ def _radix2(work: Pointer, size: int, block: int, roots: Pointer) -> None:
 
 
 @step
-def _any_radix(work: Pointer, size: int, block: int, roots: Pointer, radix: int, spare: Pointer) -> None:
+def _any_radix(
+    work: Pointer, begin: int, count: int, size: int, block: int, roots: Pointer, radix: int, spare: Pointer
+) -> None:
     """A plain DFT as the butterfly, for sizes that are not a power of two."""
     gap, blocks = block // radix, size // block
-    for number in range(blocks):
+    for number in range(count):
         for offset in range(gap // 2):
-            at = number * block + 2 * offset
+            at = begin + number * block + 2 * offset
             for part in range(radix):
                 store(spare, 2 * part, load(work, at + part * gap))
                 store(spare, 2 * part + 1, load(work, at + part * gap + 1))
@@ -94,20 +98,34 @@ def _any_radix(work: Pointer, size: int, block: int, roots: Pointer, radix: int,
 
 
 @step
+def _stage(
+    work: Pointer, begin: int, count: int, size: int, block: int, roots: Pointer, radix: int, spare: Pointer
+) -> None:
+    """Split `count` blocks, from `begin` on, into `radix` blocks each."""
+    if radix == 4:
+        _radix4(work, begin, count, size, block, roots)
+    elif radix == 2:
+        _radix2(work, begin, count, size, block, roots)
+    else:
+        _any_radix(work, begin, count, size, block, roots, radix, spare)
+
+
+@step
 def spectrum(
     work: Pointer, size: int, radices: Pointer, roots: Pointer, slots: Pointer, power: bool, spare: Pointer
 ) -> None:
     """Leave |2 X[k]|, squared if `power`, at `slots[k]` for 0 < k < size / 2. No mel filter covers bin 0."""
+    # Stages go over the whole until a block fits the first-level cache; then each block is finished in turn.
     block, stage = size, 0
-    while block > 2:
-        radix = radices[stage]
-        if radix == 4:
-            _radix4(work, size, block, roots)
-        elif radix == 2:
-            _radix2(work, size, block, roots)
-        else:
-            _any_radix(work, size, block, roots, radix, spare)
-        block, stage = block // radix, stage + 1
+    while block > CACHED_VECTORS:
+        for number in range(size // block):
+            _stage(work, number * block, 1, size, block, roots, radices[stage], spare)
+        block, stage = block // radices[stage], stage + 1
+    for number in range(size // block):
+        part, part_stage = block, stage
+        while part > 2:
+            _stage(work, number * block, block // part, size, part, roots, radices[part_stage], spare)
+            part, part_stage = part // radices[part_stage], part_stage + 1
 
     # Bins k and N/2 - k of the real transform both come from those two bins of the complex one.
     for k in range(1, size // 4 + 1):

@@ -20,6 +20,7 @@ from fbankd_core.engines.simd.vector import (
     log,
     maximum,
     noise,
+    prefetch,
     splat,
     splat_at,
     step,
@@ -72,13 +73,19 @@ def _energy(work: Pointer, count: int, mean: Vector) -> Vector:
 
 
 @step
-def _shape(work: Pointer, window: Pointer, width: int, size: int, mean: Vector, preemphasis: float) -> None:
-    """Remove the mean, pre-emphasise, apply the window and pad."""
+def _shape(
+    work: Pointer, window: Pointer, width: int, size: int, mean: Vector, preemphasis: float, ahead: int, stride: int
+) -> None:
+    """Remove the mean, pre-emphasise, apply the window and pad.
+
+    Meanwhile, fetch the next group's samples from `ahead` on: the processor cannot foresee reads of a row per lane.
+    """
     previous = load(work, 0) - mean
     for position in range(width):
         value = load(work, position) - mean
         store(work, position, (value - splat(preemphasis) * previous) * splat_at(window, position))
         previous = value
+        prefetch(ahead + position * stride)
     for position in range(width, size):
         store(work, position, splat(0))
 
@@ -167,7 +174,8 @@ def compute(
         energy = splat(0)
         if energy_column >= 0 and raw_energy:
             energy = _energy(work, width, mean) * splat(scale * scale)
-        _shape(work, window, width, fft_size, mean, preemphasis)
+        ahead = address_of(source) + (start + (first + LANES - 1) * shift + width) * sample_bytes
+        _shape(work, window, width, fft_size, mean, preemphasis, ahead, LANES * shift * sample_bytes // width + 1)
         if energy_column >= 0 and not raw_energy:
             energy = _energy(work, width, splat(0))
 

@@ -146,6 +146,15 @@ def store(builder: Builder, data: Value, index: Value, value: Value) -> None:
     builder.store(value, _slot(builder, data, index), align=4)
 
 
+@_operation(types.void, types.int64)
+def prefetch(builder: Builder, address: Value) -> None:
+    """Start fetching a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+    fetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(fetch, [pointer, _INT(0), _INT(2), _INT(1)])  # to read, into the second level, data
+
+
 def _rows_to_lanes(element: Any, size: int) -> Any:
     def rows_to_lanes(builder: Builder, addresses: Value, column: Value, data: Value) -> None:
         """Read `LANES` samples from `column` on at each row address; store them as the vectors from `column` on."""

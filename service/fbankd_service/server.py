@@ -24,6 +24,7 @@ from fbankd_service.app import create_app
 from fbankd_service.connection import Connection
 from fbankd_service.settings import SPARE_CONNECTIONS, ServiceSettings
 from fbankd_service.state import Service
+from fbankd_workers import heap
 from fbankd_workers.pool import open_pool
 from fbankd_workers.settings import PoolSettings
 
@@ -41,6 +42,7 @@ class _Server(uvicorn.Server):
 
 def serve(settings: ServiceSettings, pool_settings: PoolSettings) -> None:
     """Run until SIGTERM or SIGINT."""
+    heap.keep_blocks()
     with logs.to_stderr(settings.log_format), _listen(settings) as listener:
         uvloop.run(_serve(Service(settings), pool_settings, listener))
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import resource
 import signal
 import sys
 
 import psutil
+
+from fbankd_workers import heap
 
 _PR_SET_PDEATHSIG = 1
 
@@ -17,11 +18,6 @@ def die_with_parent() -> None:
     """At once, even if hung. Elsewhere than on Linux, a worker exits when it finds its socket closed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-
-
-def return_freed_memory() -> None:
-    with contextlib.suppress(AttributeError):  # glibc only
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class HeapFence:
@@ -34,7 +30,7 @@ class HeapFence:
     def extend(self, leased: int) -> None:
         """Allow `leased` bytes more until the next call."""
         if not leased:
-            return_freed_memory()
+            heap.return_freed_memory()
         if self._limit is not None:
             _, hard = resource.getrlimit(resource.RLIMIT_DATA)
             soft = self._limit + leased

@@ -16,7 +16,7 @@ from functools import cache
 from fbankd_core.engines import choice, cuda
 from fbankd_core.engines.base import DeviceError, Engine
 from fbankd_core.errors import SetupError, to_problem
-from fbankd_workers import fence
+from fbankd_workers import fence, heap
 from fbankd_workers.arena import Arena
 from fbankd_workers.channel import Channel, Message
 from fbankd_workers.job import Context, Place
@@ -71,7 +71,7 @@ class Worker:
             with contextlib.suppress(Exception):  # a missing extra fails only the items that need it
                 importlib.import_module(module)
         gc.freeze()  # no later collection need walk the libraries' objects
-        fence.return_freed_memory()
+        heap.return_freed_memory()
         self._send(
             {
                 "engine": engine.name,
@@ -142,6 +142,7 @@ class Worker:
 
 def main(socket_descriptor: int, arena_descriptor: int) -> None:
     fence.die_with_parent()
+    heap.keep_blocks()
     with contextlib.suppress(EOFError, ConnectionError):  # the front end has gone
         Worker(Channel(socket.socket(fileno=socket_descriptor)), Arena(arena_descriptor)).run()
     os._exit(0)  # tearing down a poisoned CUDA context can hang

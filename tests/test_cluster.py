@@ -27,7 +27,8 @@ from fbankd.corpus.output import Output
 from fbankd_core.sizes import GIB
 from fbankd_workers.settings import PoolSettings
 from processes import COMMAND, run, wait_until, with_faults
-from speech import SAMPLES, encoded, speech
+from snippets import commands
+from speech import ROOT, SAMPLES, encoded, speech
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra"),
@@ -235,3 +236,10 @@ def test_no_cluster_and_no_ray_are_clear_errors(tmp_path):
         threading.Thread(target=dashboard.handle_request, daemon=True).start()
         assert "not a head node" in extract(f"127.0.0.1:{dashboard.server_port}", 1)
     assert "HOST:PORT" in extract("127.0.0.1", 2)
+
+
+def test_the_manuals_command(cluster, tmp_path):
+    (command,) = (line for line in commands(ROOT / "docs/clusters.md") if "--ray" in line)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    done = run(*command.split()[1:], cwd=tmp_path, env={**cluster.environment, "RAY_ADDRESS": cluster.address})
+    assert "3 written, 0 failed" in done.stderr

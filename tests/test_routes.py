@@ -1,6 +1,8 @@
 """The routes, as any HTTP client sees them."""
 
 import json
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -205,3 +207,11 @@ def test_leaving_in_the_middle_of_a_pipeline_is_no_error(server):
 def test_bad_http_gets_a_problem(server, request_bytes):
     with server.send(request_bytes) as connection:
         answer_on(connection).problem(400, "bad_http")
+
+
+@pytest.mark.parametrize("name", ["a.m4a", "a.webm"])
+def test_formats_of_the_av_extra(server, tmp_path, name):
+    if not shutil.which("ffmpeg"):
+        pytest.skip("ffmpeg is not installed")
+    subprocess.run(["ffmpeg", "-i", "-", tmp_path / name], input=WAV, check=True, capture_output=True)
+    assert_same(server.post((tmp_path / name).read_bytes()).features(), fbankd.fbank(tmp_path / name))

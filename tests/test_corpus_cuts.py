@@ -149,7 +149,7 @@ def test_cut_at_another_rate_is_resampled(tmp_path):
         ({"sample_frequency": 22050}, "whole number of samples"),
         ({"use_log_fbank": False}, "numpy_files"),
         ({"storage": "lilcom"}, "lilcom_chunky"),
-        ({"num_jobs": 4}, "unknown option 'num_jobs'"),
+        ({"num_jobs": 4}, "here, give workers"),
     ],
 )
 def test_impossible_settings_are_refused_before_any_work(tmp_path, options, message):
@@ -271,3 +271,27 @@ def test_cuts_that_get_random_ids_are_resumed_all_the_same(tmp_path):
     cuts, second = recipe()
     assert [cut.id for cut in second] == [cut.id for cut in cuts] != [cut.id for cut in first]
     assert [cut.features.storage_key for cut in second] == [cut.features.storage_key for cut in first]
+
+
+def test_custom_arrays_load_from_anywhere(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    cut, ramp = cut_of(tmp_path / "a.wav", speech(2)), np.arange(200, dtype=np.float32)
+    cut.stored = lhotse.NumpyFilesWriter("arrays").store_array("stored", ramp)
+    cut = cut.attach_tensor("raw", ramp).attach_tensor("frames", ramp, frame_shift=0.01, temporal_dim=0)
+    cuts = [cut, cut.pad(3), cut.pad(3, direction="left")]
+    extract_cuts(cuts, "out", workers=1)
+    assert "1 mixed or padded cut(s) have frame-level" in caplog.text
+    cut.custom["bare"] = ramp
+    with pytest.raises(fbankd.InputError, match="'bare' holds a ndarray"):
+        extract_cuts([cut.pad(3)], "out")
+    monkeypatch.chdir("/")
+    for done in cuts_in(tmp_path / "out"):
+        assert all(np.array_equal(done.load_custom(name), ramp) for name in ("stored", "raw", "frames"))
+
+
+def test_ids_that_shar_cannot_hold_fail_alone(tmp_path):
+    cut, odd = cut_of(tmp_path / "a.wav", speech(2)), ["./a", "a//b", "a/", "."]
+    with pytest.raises(fbankd.ExtractionError, match=r"the first failure: .*not a plain path"):
+        extract_cuts([cut.with_id(name) for name in (*odd, "/a b.c")], tmp_path / "out", storage="shar", workers=1)
+    assert list(failures_in(tmp_path / "out")) == odd
+    assert [one.id for one in CutSet.from_shar(in_dir=tmp_path / "out/shar")] == ["/a b.c"]

@@ -107,7 +107,12 @@ def test_text_files_however_they_were_saved(tmp_path, variant):
     assert [cut["recording"]["sources"][0]["source"] for cut in cuts] == ["/audio/a b.wav", "sox 'x #1.wav' -t wav -"]
     assert [cut["labels"] for cut in cuts] == [{"speaker": "zoë", "text": "C # sharp"}, {"speaker": "bo", "text": ""}]
     assert read(tmp_path / "other/cuts.jsonl") == [{"id": "a # b"}, {"id": "c"}]
-    assert kaldi_conf.read(tmp_path / "other/fbank.conf") == {"preset": "kaldi", "num_mel_bins": 40, "use_energy": True}
+    assert kaldi_conf.read(tmp_path / "other/fbank.conf") == {
+        "preset": "kaldi",
+        "num_mel_bins": 40,
+        "use_energy": True,
+        "resample": True,
+    }
 
 
 @pytest.mark.parametrize(
@@ -139,7 +144,12 @@ def test_real_errors_name_the_file_and_line(tmp_path, files, message):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("--num-mel-bin=40", "did you mean"), ("num-mel-bins=40", "expected one --name"), ("--dither=lots", "a number")],
+    [
+        ("--vtln-map=ark:warps", "does not have Kaldi's"),
+        ("--num-mel-bin=40", "did you mean"),
+        ("num-mel-bins=40", "expected one --name"),
+        ("--dither=lots", "a number"),
+    ],
 )
 def test_config_errors_name_the_line(tmp_path, line, message):
     (tmp_path / "fbank.conf").write_text(f"--use-energy=false\n{line}\n")
@@ -249,3 +259,25 @@ def test_shar_input(tmp_path, given_as):
     assert [(cut.rank, cut.load_embedding()[0], cut.supervisions[0].text) for cut in done] == [
         (number, number, name) for number, name in enumerate(audio)
     ]
+
+
+def test_segments_with_channels_and_kaldi_style_flags(tmp_path):
+    left, right = speech(2, 1), speech(2, 50)
+    soundfile.write(tmp_path / "call.wav", np.stack([left, right], 1), 16000)
+    (tmp_path / "wav.scp").write_text("r call.wav\n")
+    (tmp_path / "segments").write_text("a r 0 1 0\nb r 0 1 1\n")
+    (tmp_path / "utt2spk").write_text("a ann\nb bo\n")
+    (tmp_path / "spk2gender").write_text("ann f\n")
+    extract(".", "out", "--use-energy", *EXACT, "--htk-compat", "false", "--raw-energy", cwd=tmp_path)
+    assert_same(features_in(tmp_path / "out"), expected({"a": left[:16000], "b": right[:16000]}, use_energy=True))
+    cuts = cuts_in(tmp_path / "out")
+    lhotse.validate(CutSet(cuts), read_data=True)
+    assert [(cut.channel, cut.supervisions[0].gender) for cut in cuts] == [(0, "f"), (1, None)]
+
+
+def test_resampling_is_counted_and_a_config_can_forbid_it(tmp_path):
+    soundfile.write(tmp_path / "a.wav", speech(1), 8000)
+    assert "1 of them were resampled" in extract("a.wav", "plain", cwd=tmp_path).stderr
+    (tmp_path / "fbank.conf").write_text("--allow-upsample=false\n--output-format=kaldi\n")
+    extract("a.wav", "out", "--config", "fbank.conf", "--storage", "kaldi_ark", cwd=tmp_path, status=3)
+    assert failures_in(tmp_path / "out")["a"]["code"] == "wrong_sample_rate"

@@ -1,5 +1,6 @@
 """`fbankd.fbank`: its inputs, its presets against their owners, and the properties of the simd path."""
 
+import io
 import os
 import subprocess
 import sys
@@ -169,7 +170,7 @@ def test_every_form_of_the_same_samples_gives_the_same_features(tmp_path):
     ]
     for options in ({}, {"subtract_mean": True}):
         expected = fbankd.fbank(samples, **options)
-        for form in forms:
+        for form in [*forms, io.BytesIO(encoded(samples))]:
             actual = fbankd.fbank(form, **options)
             assert np.array_equal(actual, expected)
             assert actual.dtype == np.float32 and actual.flags.writeable
@@ -211,6 +212,7 @@ def test_other_rates_are_resampled_unless_refused(rate):
         (None, "no full scale"),
         ([[0.0], [0.0, 0.0]], "ragged"),
         (np.full(400, np.nan), "NaN"),
+        (io.StringIO("RIFF"), "reading bytes"),
         ("no/such.wav", "No such file"),
     ],
 )

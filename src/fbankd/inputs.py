@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from fbankd_core.audio import files
 from fbankd_core.buffers import Buffer, MemoryBuffer
-from fbankd_core.errors import OptionError
+from fbankd_core.errors import AudioError, OptionError
 from fbankd_core.options import Options, parse_sample_rate, resolve
 
 
 def is_file(audio: Any) -> bool:
-    return isinstance(audio, (str, os.PathLike, bytes, bytearray))
+    return isinstance(audio, (str, os.PathLike, bytes, bytearray, io.IOBase))
 
 
 def open_file(audio: Any) -> contextlib.AbstractContextManager[Buffer]:
+    if isinstance(audio, io.IOBase):
+        if isinstance(audio, io.TextIOBase) or audio.closed or not audio.readable():
+            raise AudioError("the file object must be open for reading bytes, as with open(path, 'rb')")
+        audio = audio.read()
     if isinstance(audio, (bytes, bytearray)):
         return contextlib.nullcontext(MemoryBuffer(audio))
     return files.open_path(audio)

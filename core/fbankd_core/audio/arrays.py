@@ -13,7 +13,7 @@ from fbankd_core.errors import AudioError
 
 def as_columns(audio: Any) -> NDArray[Any]:
     """An array or CPU tensor as a (samples, channels) view. Of two axes, the shorter is taken for the channels."""
-    if hasattr(audio, "detach"):
+    if hasattr(audio, "detach") and hasattr(audio, "device"):
         if audio.device.type != "cpu":
             raise AudioError(f"the tensor is on {audio.device}; move it with .cpu()")
         audio = audio.detach()

@@ -59,11 +59,3 @@ def fence(device: str, budget: int) -> int:
         )
     torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - context) / total), index)
     return budget - context
-
-
-def used_bytes(device: str) -> int:
-    """What the driver reports as in use on the card, by any process."""
-    import torch
-
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free

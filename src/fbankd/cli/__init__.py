@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from fbankd.cli import commands, doctor, plot
+from fbankd.cli import commands, doctor, flags, plot
 from fbankd_core.errors import FbankdError, InputError, OptionError
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     """Exits with 0 if all was done, 1 if the run failed, 2 for wrong usage and 3 if some items failed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
     try:
-        build()(prog_name="fbankd")
+        build()(flags.complete_booleans(sys.argv[1:]), prog_name="fbankd")
     except FbankdError as error:
         print(f"fbankd: error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, (OptionError, InputError)) else 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,17 @@ SERVICE = {
 }
 
 Given = dict[str, str]
+
+
+def complete_booleans(arguments: list[str]) -> list[str]:
+    """As in Kaldi, a boolean flag with no value means true."""
+    booleans = {f"--{name.replace('_', '-')}" for name, flag in (FEATURES | SERVICE).items() if flag.metavar == "BOOL"}
+    return [
+        f"{argument}=true"
+        if argument in booleans and following.lower() not in ("true", "false", "t", "f", "1", "0")
+        else argument
+        for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue="")
+    ]
 
 
 def with_groups(**groups: Mapping[str, Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -106,6 +106,16 @@ def speakers(cut: Cut) -> set[str]:
     return {str(labels["speaker"]) for labels in labelled if labels.get("speaker") is not None}
 
 
+def loses_alignment(cut: Cut) -> bool:
+    """Whether it is a mix with a frame-level custom array that would not line up with the mix's own frames."""
+    return kind(cut) == MIXED and any(
+        isinstance(value, dict) and "temporal_dim" in value and (offset or leaf["start"])
+        for offset, leaf in leaves(cut)
+        if kind(leaf) != PADDING
+        for value in (leaf.get("custom") or {}).values()
+    )
+
+
 def audio_only(cut: Cut) -> Cut:
     """The cut without what has no bearing on its audio, such as the random ids that lhotse gives to tracks."""
     kept = {name: value for name, value in cut.items() if name not in ("supervisions", "custom", "features")}

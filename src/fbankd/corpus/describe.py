@@ -50,7 +50,7 @@ def _storage(record: Record, output: Output) -> dict[str, str]:
 
 
 def _probed(cut: cuts.Cut, record: Record, output: Output) -> cuts.Cut:
-    found, channel = record["recording"], output.options.channel
+    found, channel = record["recording"], cut.get("channel", output.options.channel)
     channels = list(range(found["channels"]))
     recording = {
         "id": cut["recording"]["id"],

@@ -13,7 +13,7 @@ from pathlib import Path
 from fbankd.corpus import journal, progress, publish, runner, shards, storage
 from fbankd.corpus.index import Index, Pending
 from fbankd.corpus.inputs import Entries
-from fbankd.corpus.output import FAILURES, SETTINGS, Output, locked
+from fbankd.corpus.output import FAILURES, Output, locked
 from fbankd_core import filters
 from fbankd_core.errors import ExtractionError, InputError, OptionError
 from fbankd_core.options import Options, checked, number
@@ -41,14 +41,19 @@ class Extraction:
     def run(self, entries: Entries) -> publish.Summary:
         self._check()
         output = Output(self.folder.resolve(), self.options, self.storage)
+        output.check()
         label = self.shard.label if self.shard else None
         try:
             with locked(output.root, label), contextlib.closing(Index(output)) as index:
-                if (output.root / SETTINGS).exists():
-                    output.claim()  # other options are refused before a long input is read
                 index.read_input(entries)
                 if not index.total:
                     raise InputError("the input holds no cuts and no audio files")
+                if index.misaligned:
+                    logging.getLogger("fbankd").warning(
+                        "%d mixed or padded cut(s) have frame-level custom arrays, which are kept as they are and will "
+                        "not line up with the features; pad or mix after extraction instead",
+                        index.misaligned,
+                    )
                 output.claim()
                 return self._work_and_publish(index, label)
         except sqlite3.OperationalError as error:
@@ -75,6 +80,8 @@ class Extraction:
             self._extract(index, shard_label or "run", progress.Progress(cuts, seconds), seconds)
             journal.tidy(root, own_attempts)
             index.read_journals()
+        elif not self.quiet:
+            progress.say("nothing is left to compute")
         summary = shards.finish(index, self.shard) if self.shard else publish.publish(index)
         if not self.quiet:
             for line in summary.lines(self.shard.failures_path(root) if self.shard else root / FAILURES):

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from fbankd.corpus import cuts, journal, requests, sources, staging
+from fbankd.corpus import cuts, journal, requests, sources, staging, storage
 from fbankd.corpus.inputs import Entries
 from fbankd.corpus.output import Output
 from fbankd.corpus.storage import Record
@@ -79,6 +79,7 @@ class Needs:
 class Index:
     def __init__(self, output: Output) -> None:
         self.output, self.needs = output, Needs()
+        self.misaligned = 0  # cuts whose frame-level custom arrays will not line up
         self.total = 0  # cuts in the whole input
         self._digest = hashlib.blake2b(digest_size=12)
         self._journals = journal.Reader(output.root)
@@ -100,10 +101,12 @@ class Index:
             with cuts.checking(place):
                 text = staging.as_json(cut, self.output.root)
                 try:
+                    storage.check_id(self.output.storage, cut["id"])
                     planned = requests.plan(cut := json.loads(text), self.output.options)
                     self.needs.note(planned.request)
                 except AudioError as error:
                     failure = {"code": error.code, "detail": error.detail}
+                self.misaligned += cuts.loses_alignment(cut)
                 cuts.speakers(cut)  # bad supervisions are found now, rather than when publishing
             fingerprint = planned and planned.fingerprint(self.output.storage)
             self._add_cut(self.total, cut["id"], place, text, fingerprint, failure)

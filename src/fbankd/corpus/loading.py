@@ -48,6 +48,8 @@ class Loader:
                 np.zeros(min(BLOCK_VALUES, count - at), np.int16) for at in range(0, count, BLOCK_VALUES)
             )
         conform.check_rate(decoder.rate, self._options)
+        if decoder.rate != target_rate:
+            self.facts["resampled"] = True
         blocks = conform.resampled(mono, decoder.rate, target_rate)
         if decoder.rate != target_rate and ("rate" in request or "cut" in request):
             slack = _RESAMPLING_SLACK * -(-target_rate // decoder.rate)
@@ -61,13 +63,14 @@ class Loader:
 
     def _unprobed(self, decoder: Decoder) -> Iterator[Samples]:
         """A file or a Kaldi segment. As in Kaldi, a segment that overshoots its recording a little ends with it."""
-        conform.check_channel(decoder.channels, self._options.channel)
+        channel = self._request.get("channel", self._options.channel)
+        conform.check_channel(decoder.channels, channel)
         start, duration = decoder.position, self._request["duration"]
         wanted = (
             None if duration is None else cuts.count_samples(self._request["start"] + duration, decoder.rate) - start
         )
         for block in decoder.blocks(wanted):
-            yield conform.to_mono(block, self._options.channel)
+            yield conform.to_mono(block, channel)
         if wanted is not None:
             self._compare(decoder.position - start, wanted, decoder.rate)
         length = decoder.position if wanted is None else decoder.claimed_samples

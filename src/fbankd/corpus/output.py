@@ -40,20 +40,24 @@ class Output:
             raise InputError(f"{root / SETTINGS} cannot be read ({error}); restore it, or use a new folder") from error
         raise InputError(f"{root} has format version {version}, and this fbankd reads {FORMAT_VERSION}; upgrade fbankd")
 
-    def claim(self) -> None:
-        """Record our settings in a new folder, or check them against those of an old one."""
+    def check(self) -> None:
+        """Refuse a folder that holds someone else's results, or ours from other settings. Writes nothing."""
         if not (self.root / SETTINGS).exists():
-            for name in (MANIFEST, FAILURES, "feats.scp"):
-                if (self.root / name).exists():
-                    raise InputError(
-                        f"{self.root / name} was not written by fbankd and would be replaced; use a new folder"
-                    )
-            stored = {"format_version": FORMAT_VERSION, "storage": self.storage, "options": self.options.to_dict()}
-            with disk.whole_file(self.root / SETTINGS, replace=False) as file:
-                file.write(json.dumps({**stored, "versions": _versions()}, indent=2).encode() + b"\n")
+            for path in (self.root / name for name in (MANIFEST, FAILURES, "feats.scp", "utt2dur", "shar")):
+                if path.exists():
+                    raise InputError(f"{path} was not written by fbankd and would be replaced; use a new folder")
+            return
         before, now = ({**one.options.to_dict(), "storage": one.storage} for one in (Output.read(self.root), self))
         if changed := [f"{name}={before[name]} (not {now[name]})" for name in now if before[name] != now[name]]:
             raise OptionError(f"{self.root} was begun with {', '.join(changed)}; use the same options or a new folder")
+
+    def claim(self) -> None:
+        """Record our settings in a new folder."""
+        if not (self.root / SETTINGS).exists():
+            stored = {"format_version": FORMAT_VERSION, "storage": self.storage, "options": self.options.to_dict()}
+            with disk.whole_file(self.root / SETTINGS, replace=False) as file:
+                file.write(json.dumps({**stored, "versions": _versions()}, indent=2).encode() + b"\n")
+        self.check()  # another shard may have come first
 
 
 def _versions() -> dict[str, str]:

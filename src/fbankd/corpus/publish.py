@@ -25,7 +25,9 @@ class Summary:
     written: int = 0
     failed: int = 0
     repaired: int = 0
+    resampled: int = 0
     seconds: float = 0.0
+    first_failure: str = ""
     lost_speakers: set[str] = field(default_factory=set)
 
     def lines(self, failures: Path) -> Iterator[str]:
@@ -34,7 +36,10 @@ class Summary:
             f"{self.written + self.failed} cuts: {self.written} written{repaired}, {self.failed} failed; "
             f"{self.seconds / 3600:.3f} hours"
         )
+        if self.resampled:
+            yield f"{self.resampled} of them were resampled to sample_frequency"
         if self.failed:
+            yield f"the first failure: {self.first_failure}"
             yield f"the failures are in {failures}; running the same command again retries only those"
         if lost := sorted(self.lost_speakers):
             names = ", ".join(map(ascii, lost[:10])) + (", ..." if len(lost) > 10 else "")
@@ -48,9 +53,11 @@ def summarise(index: Index) -> Summary:
         if row.record:
             summary.written += 1
             summary.repaired += row.record.get("repaired", False)
+            summary.resampled += row.record.get("resampled", False)
             summary.seconds += row.record["samples"] / index.output.options.sample_frequency
         elif row.failure:
             summary.failed += 1
+            summary.first_failure = summary.first_failure or failure_line(row).decode().strip()
             summary.lost_speakers |= cuts.speakers(json.loads(row.cut))
         else:
             cut_id = json.loads(row.cut)["id"]

@@ -61,6 +61,8 @@ def plan(cut: cuts.Cut, options: Options) -> Planned:
             "start": cut["start"],
             "duration": cut["duration"],
         }
+        if "channel" in cut:
+            request["channel"] = cut["channel"]
         return Planned(request, cut["duration"] or _guess_seconds(request["source"]))
 
     seconds = common["duration"] = cuts.duration(cut)

@@ -20,6 +20,7 @@ from fbankd_core.errors import ExtractionError, TooLargeError, to_problem
 from fbankd_core.sizes import MIB, format_size
 from fbankd_workers import plan
 from fbankd_workers.channel import Message
+from fbankd_workers.job import OUT_OF_MEMORY
 from fbankd_workers.pool import Pool, Work, open_pool
 from fbankd_workers.scheduler import Lane
 from fbankd_workers.settings import PoolSettings, Workload
@@ -120,18 +121,18 @@ class _Run:
         tasks = _tasks(filter(self._can_fit, cuts), task_seconds)
         # One more than the workers, so that a task is always waiting for the next that is free.
         feeders = [asyncio.create_task(self._feed(number, tasks)) for number in range(workers + 1)]
-        helpers: list[asyncio.Future[Any]] = [
+        watched: list[asyncio.Future[Any]] = [
             asyncio.create_task(self._commit_often()),
             asyncio.ensure_future(asyncio.gather(*feeders)),
         ]
         try:
-            done, _ = await asyncio.wait(helpers, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            for task in (*feeders, helpers[0]):
+            for task in (*feeders, watched[0]):
                 task.cancel()
             await self._pool.close()  # rather than wait for a worker that is blocked on a command
-            await asyncio.gather(*feeders, *helpers, return_exceptions=True)
+            await asyncio.gather(*feeders, *watched, return_exceptions=True)
             await self._commit()
 
     def _can_fit(self, cut: Pending) -> bool:
@@ -152,7 +153,7 @@ class _Run:
                 cuts = queue.pop()
                 target = f"{number}{suffix}" if suffix else str(next(self._folders))
                 for cut, result in zip(cuts, await self._extract(cuts, target, offset), strict=True):
-                    if result.get("error", {}).get("code") == "out_of_memory" and cut.heap < self._pool.guard.capacity:
+                    if result.get("error", {}).get("code") == OUT_OF_MEMORY and cut.heap < self._pool.guard.capacity:
                         queue.append([dataclasses.replace(cut, heap=self._pool.guard.capacity)])
                         continue
                     if "error" not in result:

@@ -6,7 +6,7 @@ import os
 import re
 import struct
 import zlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 import numpy as np
@@ -139,13 +139,6 @@ class KaldiArk(Writer):
     archive_suffix = ".ark"
     MATRIX_HEADER = struct.Struct("<5sbibi")
 
-    def begin(self, cut_id: str) -> None:
-        if re.search(r"[\x00-\x20\x7f]", cut_id):
-            raise AudioError(
-                "Kaldi cannot hold an id with white space; rename it or use another storage", code="bad_id"
-            )
-        super().begin(cut_id)
-
     def _head(self) -> bytes:
         return os.fsencode(self._id) + b" " + self.MATRIX_HEADER.pack(b"\0BFM ", 4, self._frames, 4, self._dim)
 
@@ -206,6 +199,16 @@ def check(storage: str, options: Options) -> None:
         raise OptionError(f"a lhotse manifest cannot hold {reason}; change that, or use --storage kaldi_ark, which can")
     if storage in ("lilcom_chunky", "shar") and not options.use_log_fbank:
         raise OptionError("lilcom would round linear filter outputs away; use --storage numpy_files or kaldi_ark")
+
+
+def check_id(storage: str, cut_id: str) -> None:
+    if storage == "kaldi_ark" and re.search(r"[\x00-\x20\x7f\ud800-\udfff]", cut_id):
+        flaw = "has white space or is not UTF-8"
+    elif storage == "shar" and ("\0" in cut_id or cut_id == "." or str(PurePosixPath(cut_id)) != cut_id):
+        flaw = "is not a plain path, which a tar's member must be"
+    else:
+        return
+    raise AudioError(f"the id {flaw}, so {storage} cannot hold it; rename it or use another storage", code="bad_id")
 
 
 def is_intact(root: Path, record: Record) -> bool:

@@ -14,9 +14,16 @@ from fbankd.corpus import cuts as plain_cuts
 from fbankd.corpus import inputs
 from fbankd.corpus.extraction import DEFAULT_STORAGE, DEFAULT_TOLERANCE, Extraction
 from fbankd.corpus.output import FAILURES, MANIFEST
-from fbankd_core.errors import ExtractionError, InputError
+from fbankd_core.errors import ExtractionError, InputError, OptionError
 from fbankd_core.options import resolve
 from fbankd_workers.settings import PoolSettings
+
+_LHOTSE_ARGUMENTS = {
+    "num_jobs": "workers",
+    "num_workers": "workers",
+    "storage_type": "storage, by name",
+    "extractor": "its options, such as num_mel_bins=80",
+}
 
 
 def extract_cuts(
@@ -39,6 +46,8 @@ def extract_cuts(
     Calling it again does only what is missing or failed. If any cut fails, the rest is published all the same and
     `ExtractionError` is raised, unless `allow_failures` is set. `memory_budget` includes the calling process.
     """
+    for theirs in _LHOTSE_ARGUMENTS.keys() & options.keys():
+        raise OptionError(f"{theirs} is lhotse's argument; here, give {_LHOTSE_ARGUMENTS[theirs]}")
     pool = PoolSettings.parse(
         workers=workers, device=device, engine=engine, memory_budget=memory_budget, device_budget=device_budget
     )

@@ -8,10 +8,12 @@ from typing import Any
 
 from fbankd.corpus.inputs.text import lines
 from fbankd_core.errors import OptionError
-from fbankd_core.options import FIELDS, checked, suggest
+from fbankd_core.options import FIELDS, checked, flag, suggest
 
-# Flags of compute-fbank-feats that do not bear on the features. Audio at another rate is always resampled.
-_IGNORED = ("allow_downsample", "allow_upsample", "debug_mel", "max_feature_vectors", "print_args", "verbose")
+# Flags of compute-fbank-feats that do not bear on the features, and others at the only value that we have.
+_IGNORED = ("debug_mel", "max_feature_vectors", "print_args", "verbose", "write_utt2dur")
+_ONLY = {"output_format": ("kaldi",), "min_duration": ("0", "0.0"), "vtln_map": ("",), "utt2spk": ("",)}
+_ALLOW_RESAMPLING = ("allow_downsample", "allow_upsample")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -25,10 +27,17 @@ def read(path: Path) -> dict[str, Any]:
         name, value = match[1].lower().replace("-", "_"), match[2]
         if name in _IGNORED or (name, value) == ("channel", "-1"):
             continue
-        if name not in FIELDS:
+        if name in _ONLY:
+            if value not in _ONLY[name]:
+                raise OptionError(f"{where}: fbankd does not have Kaldi's --{match[1]}={value}; remove the line")
+            continue
+        if name not in (*FIELDS, *_ALLOW_RESAMPLING):
             raise OptionError(f"{where}: unknown option --{match[1]}; {suggest(name, FIELDS)}")
         try:
-            options[name] = checked(name, value or "true", FIELDS[name].metadata["parse"])
+            if name in _ALLOW_RESAMPLING:  # we have one switch for both directions
+                options["resample"] = checked(name, value or "true", flag) or options.get("resample", False)
+            else:
+                options[name] = checked(name, value or "true", FIELDS[name].metadata["parse"])
         except OptionError as error:
             raise OptionError(f"{where}: {error.detail}") from None
     return options

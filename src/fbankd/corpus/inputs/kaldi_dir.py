@@ -1,4 +1,4 @@
-"""A Kaldi data directory: wav.scp, and segments, utt2spk and text if they are there."""
+"""A Kaldi data directory: wav.scp, and segments, utt2spk, spk2gender and text if they are there."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from fbankd.corpus import cuts, sources
 from fbankd.corpus.inputs.text import lines
 from fbankd_core.errors import InputError
+from fbankd_core.options import MAX_CHANNELS, whole
 
 _COMMENT = re.compile(r"[ \t]+#.*")
 _COMMAND = re.compile(r"(.*?)[ \t]*\|(?:[ \t]*#.*)?")
@@ -22,17 +23,22 @@ _IN_ARCHIVE = re.compile(r"(.+\.ark):(\d+)")
 def read(folder: Path) -> Iterator[tuple[str, cuts.Cut]]:
     with contextlib.closing(_Tables()) as tables:
         segmented = (folder / "segments").exists()
-        for name in ("utt2spk", "text", *(["wav.scp"] if segmented else [])):
+        for name in ("utt2spk", "spk2gender", "text", *(["wav.scp"] if segmented else [])):
             if (folder / name).exists():
                 tables.load(folder / name)
         for where, key, value in _entries(folder / ("segments" if segmented else "wav.scp")):
-            recording_id, start, duration = _segment(where, value) if segmented else (key, 0.0, None)
+            recording_id, start, duration, channel = _segment(where, value) if segmented else (key, 0.0, None, None)
             if (audio := tables.get("wav.scp", recording_id) if segmented else value) is None:
                 raise InputError(f"{where}: the recording {recording_id!r} is not in wav.scp")
-            speaker, text = tables.get("utt2spk", key), tables.get("text", key)
-            labels = {"speaker": speaker and _COMMENT.sub("", speaker), "text": text}
+            speaker = tables.get("utt2spk", key)
+            labels = {
+                "speaker": speaker,
+                "gender": speaker and tables.get("spk2gender", speaker),
+                "text": tables.get("text", key),
+            }
             labels = {name: label for name, label in labels.items() if label is not None}
-            yield where, cuts.unprobed(key, recording_id, _source(audio), start, duration, labels or None)
+            cut = cuts.unprobed(key, recording_id, _source(audio), start, duration, labels or None)
+            yield where, cut if channel is None else {**cut, "channel": channel}
 
 
 def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
@@ -40,18 +46,19 @@ def _entries(path: Path) -> Iterator[tuple[str, str, str]]:
         key, *rest = re.split(r"[ \t]+", line, maxsplit=1)
         if not rest and path.name != "text":  # an empty transcript is ordinary
             raise InputError(f"{where}: {key!r} has nothing after it; a line is an id, a space and its value")
-        yield where, key, "".join(rest)
+        yield where, key, "".join(rest) if path.name in ("text", "wav.scp") else _COMMENT.sub("", rest[0])
 
 
-def _segment(where: str, value: str) -> tuple[str, float, float | None]:
+def _segment(where: str, value: str) -> tuple[str, float, float | None, int | None]:
     try:
-        recording, start_text, end_text = _COMMENT.sub("", value).split()
+        recording, start_text, end_text, *more = value.split()
+        (channel,) = map(whole(0, MAX_CHANNELS - 1), more) if more else (None,)
         start, end = float(start_text), float(end_text)
     except ValueError:
-        raise InputError(f"{where}: expected 'utterance recording start end'") from None
+        raise InputError(f"{where}: expected 'utterance recording start end', and at most a channel") from None
     if not (0 <= start < math.inf and (end == -1 or start <= end < math.inf)):
         raise InputError(f"{where}: a segment from {start:g} to {end:g} s is impossible; an end of -1 means the rest")
-    return recording, start, None if end == -1 else round(end - start, 8)
+    return recording, start, None if end == -1 else round(end - start, 8), channel
 
 
 def _source(value: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import platform
 import shutil
+import sys
 import textwrap
 from typing import TYPE_CHECKING
 
@@ -122,6 +123,7 @@ def _section(title: str, findings: dict[str, Future[Finding]]) -> None:
 
 def _row(name: str, finding: Finding) -> None:
     start = f"  {'ok' if finding.usable else 'no':<4}{name:<20}"
-    width = max(60, shutil.get_terminal_size((10_000, 0)).columns) - len(start)  # in a log, a finding is one line
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000  # in a log, a finding is one line
+    width = max(60, columns) - len(start)
     lines = (part for line in finding.lines for part in textwrap.wrap(line, width, break_on_hyphens=False))
     print(start + f"\n{' ' * len(start)}".join(lines), flush=True)

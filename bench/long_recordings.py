@@ -22,7 +22,10 @@ def measure(speech, scratch, quick):
     results = {"cap MiB": CAP >> 20}
     for seconds in [30] if quick else [600, 3600, 36_000]:
         path = speech.write(scratch / "long.wav", seconds)
-        commands = {name: [sys.executable, "-c", IN_PROCESS, name, path] for name in peers.installed()}
+        commands = {
+            name: [sys.executable, "-c", IN_PROCESS, name, path]
+            for name in (["fbankd"] if quick else peers.installed())
+        }
         commands["fbankd extract"] = [
             *workbench.FBANKD,
             "extract",

@@ -233,7 +233,7 @@ def test_a_cut_that_cannot_fit_names_a_budget_that_then_holds(tmp_path, kind):
     }[kind]()
     CutSet([whole.with_id("big"), short.perturb_speed(1.1)]).to_file(tmp_path / "cuts.jsonl")
     arguments = (tmp_path / "cuts.jsonl", tmp_path / "out", "--workers", 1, "--device", "cpu", "--memory-budget")
-    run("extract", *arguments, "800MiB", status=3)
+    run("extract", *arguments, "1100MiB", status=3)  # room for a CUDA build of torch too
     ((name, failure),) = failures_in(tmp_path / "out").items()
     assert (name, failure["code"]) == ("big", "needs_more_memory")
     budget = re.search(r"--memory-budget (\w+)", failure["detail"])[1]

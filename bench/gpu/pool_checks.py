@@ -20,7 +20,7 @@ SAMPLE_EVERY = 100
 
 
 def run(engine, device, device_budget, lengths):
-    host_budget = "1GiB" if device == "cpu" else None
+    host_budget = "2GiB" if device == "cpu" else None
     settings = PoolSettings.parse(
         workers=1, decoders=1, engine=engine, device=device, device_budget=device_budget, memory_budget=host_budget
     )

@@ -15,10 +15,9 @@ import numpy as np
 
 from fbankd.bench import workload
 from fbankd.bench.measuring import Measurement, MemorySampler
-from fbankd.corpus import cuts, journal, storage
+from fbankd.corpus import cuts, journal, storage, stored
 from fbankd.corpus.extraction import Extraction
 from fbankd_core.errors import ExtractionError
-from fbankd_core.framing import Features
 from fbankd_core.options import Options
 from fbankd_workers.settings import PoolSettings
 
@@ -71,19 +70,7 @@ def _check(folder: Path, paths: list[str], audio: workload.Workload) -> None:
     records = [entry for entry in journal.Reader(folder).new_entries() if "file" in entry]
     for record in records[:: max(1, len(records) // CHECKED_CUTS)]:
         expected = audio.reference(paths[int(record["id"])])
-        stored = _first_frames(folder, record, audio.options.dim)
+        first = np.concatenate(list(stored.part(stored.find(folder, record["id"]).blocks, 0, MOST_CHECKED_FRAMES)))
         rounding = 2.0 ** (storage.LILCOM_TICK_POWER - 1) if "chunks" in record else 0
-        workload.check(
-            stored, expected[: len(stored)] if len(expected) == record["frames"] else expected, audio.options, rounding
-        )
-
-
-def _first_frames(folder: Path, record: storage.Record, dim: int) -> Features:
-    import lilcom
-
-    with open(folder / record["file"], "rb") as file:
-        file.seek(record["offset"] + record["head"])
-        if "chunks" not in record:
-            return np.fromfile(file, np.float32, min(record["frames"], MOST_CHECKED_FRAMES) * dim).reshape(-1, dim)
-        sizes = record["chunks"][: MOST_CHECKED_FRAMES // storage.LILCOM_CHUNK_FRAMES]
-        return np.concatenate([lilcom.decompress(file.read(size)) for size in sizes])
+        wanted = expected[: len(first)] if len(expected) == record["frames"] else expected
+        workload.check(first, wanted, audio.options, rounding)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fbankd.corpus.index import Pending
+from fbankd.corpus.index import Pending, batches
 from fbankd_core.errors import OptionError, SetupError
 from fbankd_core.sizes import GIB, MIB, format_size
 from fbankd_workers.settings import PoolSettings
@@ -116,13 +116,4 @@ def _fair_memory(task: Resources, nodes: Sequence[Resources]) -> int:
 
 def shards(cuts: Iterable[Pending], shard_seconds: float) -> Iterator[list[Pending]]:
     """Consecutive cuts. Those of one recording stay together, so that it is opened and decoded once."""
-    shard: list[Pending] = []
-    seconds = 0.0
-    for cut in cuts:
-        if len(shard) >= MOST_CUTS_IN_SHARD or (seconds >= shard_seconds and cut.recording != shard[-1].recording):
-            yield shard
-            shard, seconds = [], 0.0
-        shard.append(cut)
-        seconds += cut.seconds
-    if shard:
-        yield shard
+    return batches(cuts, MOST_CUTS_IN_SHARD, shard_seconds, lambda _: True)

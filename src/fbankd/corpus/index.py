@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -59,6 +59,23 @@ class Pending:
     request: requests.Request
     seconds: float
     heap: int
+
+
+def batches(
+    cuts: Iterable[Pending], most_cuts: int, seconds: float, stays_with_recording: Callable[[Pending], bool]
+) -> Iterator[list[Pending]]:
+    """Consecutive cuts, about `seconds` at a time. Only `most_cuts` parts a cut from a recording that it stays with."""
+    batch: list[Pending] = []
+    held = 0.0
+    for cut in cuts:
+        stays = batch and cut.recording == batch[-1].recording and stays_with_recording(cut)
+        if batch and (len(batch) >= most_cuts or (held >= seconds and not stays)):
+            yield batch
+            batch, held = [], 0.0
+        batch.append(cut)
+        held += cut.seconds
+    if batch:
+        yield batch
 
 
 @dataclass

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fbankd.corpus import job, journal, storage
-from fbankd.corpus.index import Needs, Pending
+from fbankd.corpus.index import Needs, Pending, batches
 from fbankd.corpus.output import Output
 from fbankd_core.errors import ExtractionError, TooLargeError, to_problem
 from fbankd_core.sizes import MIB, format_size
@@ -118,7 +118,7 @@ class _Run:
     async def all(self, cuts: Iterable[Pending], seconds: float) -> None:
         workers = sum(seat.decodes for seat in self._pool.seats)
         task_seconds = min(MOST_TASK_SECONDS, max(LEAST_TASK_SECONDS, seconds / workers / TASKS_PER_WORKER))
-        tasks = _tasks(filter(self._can_fit, cuts), task_seconds)
+        tasks = batches(filter(self._can_fit, cuts), MOST_CUTS_IN_TASK, task_seconds, _must_be_fetched)
         # One more than the workers, so that a task is always waiting for the next that is free.
         feeders = [asyncio.create_task(self._feed(number, tasks)) for number in range(workers + 1)]
         watched: list[asyncio.Future[Any]] = [
@@ -205,18 +205,6 @@ class _Run:
             raise
 
 
-def _tasks(cuts: Iterable[Pending], task_seconds: float) -> Iterator[list[Pending]]:
-    task: list[Pending] = []
-    seconds = 0.0
-    for cut in cuts:
-        # A recording that comes from a command would be fetched again by each worker that gets a part of it.
-        shares_command = (
-            task and cut.recording == task[-1].recording and cut.request.get("source", {}).get("type") != "file"
-        )
-        if task and (len(task) >= MOST_CUTS_IN_TASK or (seconds >= task_seconds and not shares_command)):
-            yield task
-            task, seconds = [], 0.0
-        task.append(cut)
-        seconds += cut.seconds
-    if task:
-        yield task
+def _must_be_fetched(cut: Pending) -> bool:
+    """A recording that comes from a command would be fetched again by each worker that gets a part of it."""
+    return bool(cut.request.get("source", {}).get("type") != "file")

@@ -1,6 +1,7 @@
 """Kinds of file that were once misread or refused, and what callers rely on in the decoders."""
 
 import errno
+import itertools
 import random
 import socket
 import struct
@@ -129,6 +130,40 @@ def test_files_of_different_formats_are_joined_and_a_change_is_refused_where_it_
         for other in (encoded(SAMPLES, 22050, format), encoded(np.stack([SAMPLES] * 2, 1), format=format)):
             samples, error = outcome(encoded(SAMPLES, format=format) + other)
             assert len(samples) == len(SAMPLES) and error.detail.startswith("at 4.00 s, audio that changes midway")
+
+
+PICTURES = "-f lavfi -i testsrc=size=64x48:rate=5:duration=4 -map 1:v -map 0:a"
+MPEG_STREAMS = {
+    "ts": [
+        "-c:a aac",
+        "-c:a mp2",
+        f"{PICTURES} -c:a aac",
+        "-c:a aac -mpegts_pmt_start_pid 99 -streamid 0:77",
+    ],
+    "m2ts": ["-c:a ac3", f"{PICTURES} -c:a mp2"],
+    "vob": ["-c:a mp2", f"{PICTURES} -c:a ac3", "-c:a pcm_s16be"],
+    "mpg": ["-c:a mp2", "-c:a ac3"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [0.4, 4])
+@pytest.mark.parametrize("suffix", MPEG_STREAMS)
+def test_joined_mpeg_streams_whose_tracks_differ_give_what_each_gives(tmp_path, suffix, seconds):
+    parts = [converted(tmp_path, f"a.{suffix}", f"{flags} -ar 48000 -t {seconds}") for flags in MPEG_STREAMS[suffix]]
+    alone = {part: decoded(part) for part in parts}
+    assert all(abs(len(samples) / 48000 - seconds) < 0.1 for samples in alone.values())
+    for one, other in itertools.permutations(parts, 2):
+        assert np.array_equal(decoded(one + other + one), np.concatenate([alone[one], alone[other], alone[one]]))
+    for part in parts:  # no part is lost before a file of another format either
+        samples, error = outcome(part + encoded(SAMPLES, 48000))
+        assert error or len(samples) == len(alone[part]) + len(SAMPLES)
+
+
+@pytest.mark.parametrize("suffix", ["ts", "vob"])
+def test_an_mpeg_stream_s_second_track_is_not_taken_for_a_joined_file(tmp_path, suffix):
+    flags = "-map 0:a -map 0:a -c:a:0 mp2 -c:a:1 ac3 -ar 48000 -filter:a:0 atrim=end=1"
+    assert abs(len(decoded(converted(tmp_path, f"a.{suffix}", flags))) - 48000) < 2000
 
 
 def test_mp3_that_begins_or_ends_within_a_frame_or_follows_junk():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,27 @@ class Broken(Exception):
 def open_file(file: Buffer, codec: Codec) -> Decoder:
     decoder, _ = sizes.open_content(file, codec.stated_size(file), lambda content: FfmpegDecoder(content, codec))
     return decoder
+
+
+def open_until(file: Buffer, codec: Codec, changes: Iterable[tuple[int, set[int]]]) -> Decoder:
+    """A decoder for the first audio track as far as it goes, in a format that does not state its size.
+
+    `changes` gives each offset at which tracks end, and their numbers. Another file is taken to begin where ours does.
+    """
+    track = None
+    for offset, ended in changes:
+        if track is None:  # FFmpeg must not see past a change while it chooses, or it mixes up the two sides
+            with (
+                contextlib.suppress(AudioError),
+                contextlib.closing(FfmpegDecoder(file.part(0, offset), codec)) as first,
+            ):
+                track = first.track
+        if track in ended:
+            decoder = FfmpegDecoder(file.part(0, offset), codec)
+            decoder.file_bytes = offset
+            decoder.flaw_if_last = damaged(f"its audio track ends at byte {offset}, and the file goes on")
+            return decoder
+    return FfmpegDecoder(file, codec)
 
 
 def _av() -> Any:
@@ -79,6 +101,7 @@ class FfmpegDecoder(SequentialDecoder):
         except BaseException:
             self.close()
             raise
+        self.track: int = stream.id
         self._dtype = first.samples.dtype
         self._exact_samples = (self.claimed_samples or 0) if codec.demuxer in _STATE_EXACT_LENGTHS else exact_samples
         if self._exact_samples:

@@ -70,7 +70,7 @@ CODECS = (
     Codec(".qcp", rb"RIFF....QLCM", "ffmpeg", "qcp"),
     Codec(".nut", rb"nut/multimedia container", "ffmpeg", "nut"),
     Codec(".mxf", rb"\x06\x0e\x2b\x34\x02\x05\x01\x01", "ffmpeg", "mxf"),
-    Codec(".mpg .mpeg .vob", rb"\0\0\x01\xba[\x21-\x7f]", "ffmpeg", "mpeg", weak=True, broadcast=True),
+    Codec(".mpg .mpeg .vob", rb"\0\0\x01\xba[\x21-\x7f]", "mpegps", "mpeg", weak=True, broadcast=True),
     Codec(".dts", rb"\x7f\xfe\x80\x01", "ffmpeg", "dts", broadcast=True),
     Codec("", rb"....\xf8\x72\x6f\xba", "ffmpeg", "truehd", broadcast=True),
     # Old formats that only libsndfile reads: 8SVX, IRCAM, PAF, PVF, AVR, MATLAB 5 and 4, XI, Psion and SDS.
@@ -106,7 +106,7 @@ class Found:
         gap = self.file.read(decoder.file_bytes, _MOST_LINE_ENDS)  # which `echo` between two `cat`s puts in
         start = decoder.file_bytes + len(gap) - len(gap.lstrip(b"\r\n"))
         found = find(self.file.part(start, self.file.size))
-        return None if found is None or found.codec.weak else found
+        return None if found is None or (found.codec.weak and found.codec is not self.codec) else found
 
 
 def find(file: Buffer) -> Found | None:

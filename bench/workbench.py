@@ -1,6 +1,7 @@
 """What the benchmarks share: the audio, interleaved timing, and how they are run and reported."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -37,6 +38,8 @@ def main(description, measure):
 
 
 def report(options, measure):
+    for root in ("src", "service", "workers", "core"):  # as pip leaves a package, and has left the peers
+        compileall.compile_dir(Path(__file__).parent.parent / root, quiet=2)
     with tempfile.TemporaryDirectory(prefix="fbankd-bench-", dir=options.scratch) as scratch:
         results = measure(Speech(options.audio), Path(scratch), options.quick)
     text = json.dumps(_rounded(results), indent=1)

@@ -166,9 +166,14 @@ def test_bad_commands_fail_alone(tmp_path):
 @pytest.mark.parametrize("end", [signal.SIGHUP, signal.SIGKILL])
 def test_commands_die_with_the_job(tmp_path, end):
     write(tmp_path, {"wav.scp": "a set -m; trap '' HUP TERM; sleep 100 & echo $$ $! > new; mv new pids; wait |\n"})
-    with subprocess.Popen([*COMMAND, "extract", ".", "out", "--workers=1", "--quiet"], cwd=tmp_path) as job:
+    command = [*COMMAND, "extract", ".", "out", "--workers=1", "--quiet"]
+    # Under nohup the job would inherit an ignored SIGHUP, and rightly run on.
+    with subprocess.Popen(
+        command, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ) as job:
         wait_until((tmp_path / "pids").exists, 120)
         job.send_signal(end)
+        job.wait(30)  # long before the command would end by itself
     wait_until(lambda: not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split()), 10)
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import fbankd
 from fbankd_core.audio import files
-from fbankd_core.audio.codecs import flac
+from fbankd_core.audio.codecs import flac, wav
 from fbankd_core.audio.decoder import BLOCK_VALUES
 from fbankd_core.buffers import MemoryBuffer
 from support.audio_files import decoded, ffmpeg, gathered, id3v1, id3v2, opened, outcome, run
@@ -130,6 +130,29 @@ def test_files_of_different_formats_are_joined_and_a_change_is_refused_where_it_
         for other in (encoded(SAMPLES, 22050, format), encoded(np.stack([SAMPLES] * 2, 1), format=format)):
             samples, error = outcome(encoded(SAMPLES, format=format) + other)
             assert len(samples) == len(SAMPLES) and error.detail.startswith("at 4.00 s, audio that changes midway")
+
+
+def test_whatever_passes_for_bare_samples_decodes_to_them():
+    choose, passed = random.Random(0), 0
+    originals = [
+        encoded(SAMPLES[:300]),
+        encoded(FLOATS[:300], subtype="FLOAT"),
+        encoded(FLOATS[:300], subtype="PCM_24"),
+    ]
+    for _ in range(4000):
+        data = bytearray(choose.choice(originals) + choose.choice([b"", b"", b"", id3v1(), b"\0", originals[0]]))
+        for at in choose.sample(range(84), choose.randrange(3)):
+            data[at] = choose.choice([0, 1, 2, 3, 4, 32, 255, data[at] ^ 1])
+        if bare := wav.bare_samples(MemoryBuffer(data), 16000):
+            passed += 1
+            with opened(bytes(data)) as decoder:
+                assert decoder.rate == 16000
+                assert (
+                    np.concatenate(list(decoder.blocks())).tobytes()
+                    == data[bare[0] :][: decoder.position * int(bare[1][2])]
+                )
+                assert (len(data) - bare[0]) // int(bare[1][2]) == decoder.position
+    assert 400 < passed < 2000
 
 
 PICTURES = "-f lavfi -i testsrc=size=64x48:rate=5:duration=4 -map 1:v -map 0:a"

@@ -16,7 +16,7 @@ import fbankd
 from fbankd_workers.memory import machine
 from support.processes import COMMAND, PeakMemory, run, wait_until, with_faults
 from support.serving import assert_same, serve
-from support.speech import SAMPLES, assert_close, encoded, speech
+from support.speech import SAMPLES, as_float, assert_close, encoded, speech
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +94,21 @@ def test_decoders_relay_tiles_to_the_card(card, tmp_path):
         server.assert_sound()
 
 
+def test_plain_wav_goes_to_the_card_with_no_decoder(card, tmp_path):
+    with serve("--device", "cuda", "--decoders", 1, "--memory-budget", "1GiB", env=card) as server:
+        files = [encoded(CLIP), encoded(CLIP[:7]), encoded(as_float(CLIP[5:]), subtype="FLOAT")]
+        os.kill(decoder := server.status()["decoders"][0]["pid"], signal.SIGSTOP)
+        try:
+            for options in ({}, {"preset": "whisper"}, {"snip_edges": True}, {"channel": "mix"}):
+                for audio in files:
+                    assert_same(server.client.fbank(audio, **options), fbankd.fbank(audio, **options))
+            assert server.restarts() == 0
+        finally:
+            os.kill(decoder, signal.SIGCONT)
+        assert_same(server.client.fbank(files[0] * 2), fbankd.fbank(np.tile(CLIP, 2)))
+        server.post(files[0][:-100]).problem(422, "truncated_audio")
+
+
 def test_extract_relays_tiles_and_survives_a_device_error(card, tmp_path):
     plan_errors(tmp_path, 1)
     flags = ("--storage", "numpy_files", "--device", "cuda", "--decoders", 2, "--memory-budget", "2GiB")
@@ -109,13 +124,14 @@ def test_a_device_error_replaces_the_worker_and_an_explicit_card_is_never_left(c
         plan_errors(tmp_path, 1)
         server.assert_sound()
         assert server.restarts() == 1
-        plan_errors(tmp_path, 3)
-        assert "device-side assert" in server.post(encoded(CLIP)).problem(503, "device_failed")
-        server.assert_sound()
+        for format in ("FLAC", "WAV"):  # through a decoder, and past them
+            plan_errors(tmp_path, 3)
+            assert "device-side assert" in server.post(encoded(CLIP, format=format)).problem(503, "device_failed")
+            server.assert_sound()
         plan_errors(tmp_path, 3)
         assert_same(server.client.fbank(CLIP), fbankd.fbank(CLIP))  # by retrying
         status = server.status()
-        assert (status["workers"][0]["device"], status["workers"][0]["restarts"]) == ("cuda:0", 7)
+        assert (status["workers"][0]["device"], status["workers"][0]["restarts"]) == ("cuda:0", 10)
         assert [decoder["restarts"] for decoder in status["decoders"]] == [0, 0]
 
 
@@ -187,7 +203,7 @@ def test_many_gpu_workers_take_no_decoders_away_and_a_crash_in_locking_falls_bac
 
 
 def test_tiles_outlive_a_dead_decoder_and_a_hung_card(card, tmp_path):
-    audio = encoded(speech(60))
+    audio = encoded(speech(60), format="FLAC")
     expected = fbankd.fbank(audio)
     with (
         serve("--device", "cuda", "--decoders", 1, "--hang-timeout", 3, env=card) as server,

@@ -98,10 +98,12 @@ class Exchange(Response):
 
     def _items(self, room: admission.Room, stack: AsyncExitStack) -> items.Items:
         body = room.seal()
-        if self._form:
-            return items.of_form(self._form)
-        if not self._batch:
-            return items.of_file(body)
+        if self._form or not self._batch:
+            asked = items.of_form(self._form) if self._form else items.of_file(body)
+            # A decoder would only copy such samples, and the card can read them where they lie.
+            if self._pool.has_decoders and room.input.descriptor is None:
+                asked.unwrap_plain_wav(body, self._query.options.sample_frequency)
+            return asked
         with disk_errors():
             asked = items.of_safetensors(body, self._query, self._service.settings.max_items)
         self._count_items(len(asked.runnable) + len(asked.failed), stack)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fbankd_core import wire
+from fbankd_core.audio.codecs import wav
 from fbankd_core.buffers import Buffer
 from fbankd_core.errors import AudioError, Failure, InputError, OptionError
 from fbankd_core.features import pipeline
@@ -33,6 +34,13 @@ class Items:
 
     def need_decoding(self, options: Options) -> bool:
         return any(item.rate != options.sample_frequency for item in self.runnable.values())
+
+    def unwrap_plain_wav(self, body: Buffer, rate: int) -> None:
+        """Turn each file that is only a header before a waveform at this rate into that waveform."""
+        for key, item in self.runnable.items():
+            if item.dtype is None and (bare := wav.bare_samples(body.part(item.offset, item.size), rate)):
+                header_bytes, dtype = bare
+                self.runnable[key] = Upload(item.offset + header_bytes, item.size - header_bytes, dtype, rate)
 
 
 def of_file(body: Buffer) -> Items:

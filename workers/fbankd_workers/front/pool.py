@@ -109,6 +109,10 @@ class Pool:
     def ready(self) -> bool:
         return self._has_worker(True) and self._has_worker(False)
 
+    @property
+    def has_decoders(self) -> bool:
+        return not all(worker.computes for worker in self.workers)
+
     def status(self) -> dict[str, Any]:
         def describe(worker: SupervisedWorker) -> dict[str, Any]:
             assert worker.report

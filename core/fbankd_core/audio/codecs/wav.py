@@ -21,6 +21,7 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 _WRAP = 2**32
 _MOST_TRAILING_BYTES = 1 << 24
 _PROBED_SAMPLES = 2048
+_PLAIN_HEADER_BYTES = 256
 _TRAILING_CHUNKS = (b"LIST", b"id3 ", b"ID3 ")
 
 # By encoding and bytes a sample: numpy's name for what the engines take as it is, and libsndfile's for the rest.
@@ -77,6 +78,23 @@ def open_file(file: Buffer, codec: Codec) -> Decoder:
         claimed = header.data_size + header.missing
         decoder.flaw = truncated(f"its header gives {claimed} bytes of samples and it holds {header.data_size}")
     return decoder
+
+
+def bare_samples(file: Buffer, rate: int) -> tuple[int, str] | None:
+    """Their offset and numpy's name for them, if the file is a short header and then only mono samples at this rate.
+
+    Such a file needs no decoder. Only its first bytes are read, so the answer is quick whatever the file holds.
+    """
+    start = file.read(0, 12)
+    if not (start.startswith(b"RIFF") and start.endswith(b"WAVE")):
+        return None
+    try:
+        header = parse(file.part(0, _PLAIN_HEADER_BYTES))
+    except AudioError:
+        return None
+    is_mono = header.kind in _DIRECT and (header.channels, header.block_align) == (1, header.kind[1])
+    fills_file = 0 < header.stated_size == file.size - header.data_offset
+    return (header.data_offset, _DIRECT[header.kind]) if is_mono and fills_file and header.rate == rate else None
 
 
 def _open_uncompressed(data: Buffer, header: Header) -> Decoder:

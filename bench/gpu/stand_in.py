@@ -10,7 +10,7 @@ and what the copies take of the memory's bandwidth. In their place stands torch'
 """
 
 import ctypes
-import dataclasses
+import functools
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,19 +91,23 @@ def _hollow_out():
     real_copy, real_amax = torch.Tensor.copy_, torch.Tensor.amax
     zeros, one_value = torch.zeros(tiled.CUDA_TILE_VALUES), torch.zeros(1)
     silence = {dtype: torch.zeros(8192, dtype=dtype) for dtype in (torch.int16, torch.float32)}
-    start = torch.zeros(1, dtype=torch.int64)
+    one_sample = {dtype: torch.zeros(1, dtype=dtype) for dtype in silence}
+    start, period = torch.tensor([0]), torch.tensor([2])
+    rows = functools.cache(lambda count, width: zeros[: count * width].view(count, width))
 
     def launch(slot, pieces, most_rows, features):
         def on_one_row(tile):
-            features(dataclasses.replace(tile, samples=silence[tile.samples.dtype], starts=start, keys=start, count=1))
-            return zeros[: tile.count * tile.recipe.width].view(tile.count, -1)
+            features(transfer.Tile(tile.recipe, silence[tile.samples.dtype], start, start, 1, tile.scale))
+            return rows(tile.count, tile.recipe.width)
 
         real_launch(slot, pieces, most_rows, on_one_row)
 
-    def amax(rows, dim):
-        return real_amax(zeros[:1], 0)
+    def mirror(samples, out, window_size, *edges):
+        real_mirror(silence[samples.dtype], one_sample[samples.dtype], 1, start, period, start, period)
 
-    transfer.Slot.launch = launch
-    transfer.mirror = lambda samples, edges, window_size, out: real_mirror(samples, edges[:1], 1, out[:1])
+    def amax(values, dim):
+        return real_amax(one_value, 0)
+
+    transfer.Slot.launch, transfer.mirror = launch, mirror
     torch.Tensor.copy_ = lambda target, source, non_blocking=False: real_copy(one_value, one_value)
     torch.Tensor.amax = amax

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -110,26 +111,30 @@ def _include(copies: list[Copy], host: NDArray[Any], start: int, size: int) -> i
 
 
 def write_index(pieces: list[Piece], bases: list[int], uploaded: int, rows: int, index: NDArray[np.int64]) -> int:
-    """Fill `index` with each row's start, each row's dither key, and three numbers for each edge. Returns the edges.
+    """Fill `index` with each row's start, each row's dither key, and four numbers for each edge. Returns the edges.
 
     An edge is a frame that reaches past an end of its recording. The device writes it out whole after the `uploaded`
-    samples, given where it starts in its piece, twice the piece's length, and where the piece lies.
+    samples. The edges' numbers follow one another by kind, in the order of `transfer.mirror`'s arguments.
     """
     recipe = pieces[0][0].recipe
     shift, window_size = recipe.framing.shift, recipe.framing.window_size
-    edges: list[int] = []
-    row = 0
+    steps, edges, row = _multiples(shift, rows), list[tuple[int, int, int, int]](), 0
     for (span, part), base in zip(pieces, bases, strict=True):
         start, frames, size = part.start, part.frames, len(part.samples)
-        index[row : row + frames] = np.arange(base + start, base + start + frames * shift, shift)
+        np.add(steps[:frames], base + start, index[row : row + frames])
         if recipe.dither:
             index[rows + row : rows + row + frames] = dither.frame_keys(span.seed, part.first_frame, frames)
         first_inside = min(frames, max(0, -(start // shift)))
         first_beyond = max(first_inside, (size - window_size - start) // shift + 1)
         for frame in (*range(first_inside), *range(first_beyond, frames)):
-            index[row + frame] = uploaded + len(edges) // 3 * window_size
-            edges += (start + frame * shift, 2 * size, base)
+            index[row + frame] = uploaded + len(edges) * window_size
+            edges.append((start + frame * shift, 2 * size, base, base + 2 * size - 1))
         row += frames
     index[row:rows] = 0
-    index[2 * rows : 2 * rows + len(edges)] = edges
-    return len(edges) // 3
+    index[2 * rows : 2 * rows + 4 * len(edges)] = sum(zip(*edges, strict=True), ())
+    return len(edges)
+
+
+@lru_cache(maxsize=16)
+def _multiples(step: int, count: int) -> NDArray[np.int64]:
+    return np.arange(0, step * count, step, dtype=np.int64)

@@ -5,6 +5,7 @@ They are all out of place and read no state, so autograd and `torch.compile` wor
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -33,13 +34,19 @@ def tables_for(recipe: Recipe, device: torch.device | str = "cpu") -> Tables:
     )
 
 
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Turns autocast off: a power spectrum overflows float16, and bfloat16 keeps two digits of it."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
 def features(frames: Tensor, recipe: Recipe, tables: Tables) -> Tensor:
     """Rows (..., width) of frames (..., window) that are already scaled and dithered. NaN comes through."""
     if recipe.remove_dc_offset:
         frames = frames - frames.mean(-1, keepdim=True)
     shaped = frames
     if recipe.preemphasis:
-        shaped = frames - recipe.preemphasis * torch.cat([frames[..., :1], frames[..., :-1]], -1)
+        shaped = frames.sub(torch.cat([frames[..., :1], frames[..., :-1]], -1), alpha=recipe.preemphasis)
     shaped = shaped * tables.window
 
     columns = _spectrum(shaped, recipe, tables)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fbankd_core.engines import packing, transfer
+from fbankd_core.engines import packing, tensor_maths, transfer
 from fbankd_core.engines.base import DeviceError, Engine, Span
 from fbankd_core.engines.transfer import LEAST_ROW_WIDTH
 from fbankd_core.engines.transfer import Tile as Tile
@@ -65,7 +65,7 @@ class TiledEngine(Engine):
         """Compute the spans, or return False if a smaller tile might succeed where this one did not."""
         slots = transfer.slots.on(self.torch_device, self._slot_values, self._slot_count)
         try:
-            with torch.inference_mode(), torch.autocast(self.torch_device.type, enabled=False):
+            with torch.inference_mode(), tensor_maths.full_precision(self.torch_device):
                 self._compute(spans, slots)
             return True
         except BaseException as error:
@@ -97,7 +97,9 @@ class TiledEngine(Engine):
 def framed(tile: Tile) -> Tensor:
     """The tile as a (rows, window) float32 matrix, scaled and dithered."""
     width = tile.recipe.framing.window_size
-    frames = tile.samples.unfold(0, width, 1).index_select(0, tile.starts).float().mul_(tile.scale)
+    frames = tile.samples.unfold(0, width, 1).index_select(0, tile.starts).float()
+    if tile.scale != 1:
+        frames.mul_(tile.scale)
     if tile.recipe.dither:
         words = tile.keys[:, None] + torch.arange(width, device=frames.device) * dither.STEP
         for shift, multiplier in zip((16, 15), dither.MULTIPLIERS, strict=True):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,7 @@ from fbankd_core.features.recipe import Recipe
 
 LEAST_ROW_WIDTH = 256
 LEAST_ROWS = 64
-_INDEX_COLUMNS = 8  # a row needs up to five numbers, and torch rounds pinned memory up to a power of two
+_INDEX_COLUMNS = 8  # a row needs up to six numbers, and torch rounds pinned memory up to a power of two
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class Slot:
         on_cuda, rows = device.type == "cuda", values // LEAST_ROW_WIDTH
         # Pinning memory opens a context on the current card, which must not be another one.
         with torch.cuda.device(device) if on_cuda else contextlib.nullcontext():
-            self._samples, self._out, self._peaks = (
-                torch.zeros(size, dtype=torch.float32, pin_memory=on_cuda).numpy() for size in (values, values, rows)
+            self._samples, self._out, self._peak = (
+                torch.zeros(size, dtype=torch.float32, pin_memory=on_cuda).numpy() for size in (values, values, ())
             )
             self._index = torch.zeros(_INDEX_COLUMNS * rows, dtype=torch.int64, pin_memory=on_cuda).numpy()
-        self._device = device
+        self._device, self._peak_tensor = device, torch.from_numpy(self._peak)
         self._stream = _stream(device, number) if on_cuda else None
         # Waiting for a blocking event sleeps, whereas waiting for a stream would spin on a core.
         self._done = torch.cuda.Event(blocking=True) if on_cuda else None
@@ -60,7 +61,7 @@ class Slot:
 
     @staticmethod
     def host_bytes(values: int) -> int:
-        return 8 * values + (4 + 8 * _INDEX_COLUMNS) * (values // LEAST_ROW_WIDTH)
+        return 8 * values + 8 * _INDEX_COLUMNS * (values // LEAST_ROW_WIDTH)
 
     def launch(self, pieces: list[packing.Piece], most_rows: int, features: Callable[[Tile], Tensor]) -> None:
         """Start on pieces that share their recipe and their type of sample. `unload` must follow."""
@@ -74,28 +75,30 @@ class Slot:
         uploaded = uploads[-1].end
         edges = packing.write_index(pieces, bases, uploaded, rows, self._index)
 
+        # Each call of torch, even for a slice, costs the host as much as the CPU takes for some twenty frames.
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            size = uploaded + edges * window_size
-            samples = torch.empty(_power_of_two(size), dtype=dtype, device=self._device)[:size]
-            for copy in uploads:
-                samples[copy.at : copy.end].copy_(_host(copy), non_blocking=True)
-            index = torch.from_numpy(self._index[: 2 * rows + 3 * edges]).to(self._device, non_blocking=True)
+            sizes = [uploaded, edges * window_size]
+            samples = torch.empty(_power_of_two(sum(sizes)), dtype=dtype, device=self._device)
+            recorded, mirrored, _ = samples.split_with_sizes([*sizes, samples.numel() - sum(sizes)])
+            for on_host, on_device in _parts(recorded, uploads):
+                on_device.copy_(on_host, non_blocking=True)
+            index = torch.from_numpy(self._index[: 2 * rows + 4 * edges]).to(self._device, non_blocking=True)
+            starts, keys, *edge_numbers = index.split_with_sizes([rows, rows, edges, edges, edges, edges])
             if edges:
-                mirror(samples[:uploaded], index[2 * rows :].view(edges, 3), window_size, samples[uploaded:])
-            tile = Tile(recipe, samples, index[:rows], index[rows : 2 * rows], count, sample_scale(recipe, example))
-            computed = features(tile)[:count]
-            values = computed.reshape(-1)
-            for copy in downloads:
-                _host(copy).copy_(values[copy.at : copy.end], non_blocking=True)
-            # A row's largest value is NaN if any is, so the host need not read the features.
-            torch.from_numpy(self._peaks[:count]).copy_(computed.amax(1), non_blocking=True)
+                mirror(recorded, mirrored, window_size, *edge_numbers)
+            computed = features(Tile(recipe, samples, starts, keys, count, sample_scale(recipe, example)))
+            values = computed[:count].flatten()
+            for on_host, on_device in _parts(values, downloads):
+                on_host.copy_(on_device, non_blocking=True)
+            # The largest value is NaN if any is, so the host need not read sound features.
+            self._peak_tensor.copy_(values.amax(0), non_blocking=True)
             if self._done is not None:
                 self._done.record(self._stream)
         self._pieces = pieces
 
     def unload(self) -> None:
         """Wait for the tile, if there is one, and finish its spans."""
-        pieces, self._pieces, row = self._pieces, [], 0
+        pieces, self._pieces = self._pieces, []
         if not pieces:
             return
         if self._done is not None:
@@ -103,10 +106,8 @@ class Slot:
         while self._staged_rows:
             target, source = self._staged_rows.pop()
             target[:] = source
-        finite = np.isfinite(self._peaks[: sum(part.frames for _, part in pieces)])
-        for span, part in () if finite.all() else pieces:
-            span.finite &= bool(finite[row : row + part.frames].all())
-            row += part.frames
+        for piece in () if math.isfinite(self._peak) else pieces:
+            piece[0].finite &= math.isfinite(packing.rows_of(piece).max())
 
     def abandon(self) -> None:
         """Drop the tile, but wait for it: a copy still under way would write to memory that is used anew."""
@@ -115,16 +116,29 @@ class Slot:
             self._stream.synchronize()
 
 
-def mirror(samples: Tensor, edges: Tensor, window_size: int, out: Tensor) -> None:
-    """Write out the frames that `packing.write_index` describes in `edges`, reflected as Kaldi does."""
-    start, period, base = edges.split(1, 1)
-    at = (start + torch.arange(window_size, device=samples.device)).remainder_(period)
-    at = torch.minimum(at, (period - 1) - at).add_(base)
-    torch.index_select(samples, 0, at.view(-1), out=out)
+def mirror(
+    samples: Tensor, out: Tensor, window_size: int, starts: Tensor, periods: Tensor, firsts: Tensor, tops: Tensor
+) -> None:
+    """Write out frames that reach past an end of their recordings, reflected as Kaldi does.
+
+    Args:
+        samples: The recordings.
+        out: Takes the frames, one after another.
+        window_size: The length of a frame.
+        starts: Where each frame begins in its recording.
+        periods: Twice the recording's length, after which its reflections repeat.
+        firsts: Where the recording lies in `samples`.
+        tops: That place, plus the period, less one.
+    """
+    at = (torch.arange(window_size, device=samples.device).unsqueeze_(1) + starts).remainder_(periods)
+    torch.take(samples, torch.minimum(firsts + at, tops - at).t_(), out=out.view(-1, window_size))
 
 
-def _host(copy: packing.Copy) -> Tensor:
-    return torch.from_numpy(copy.host[copy.start : copy.stop])
+def _parts(tensor: Tensor, copies: list[packing.Copy]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each copy's memory on the host and on the device. Together they fill `tensor`."""
+    parts = tensor.split_with_sizes([copy.stop - copy.start for copy in copies]) if len(copies) > 1 else [tensor]
+    for copy, part in zip(copies, parts, strict=True):
+        yield torch.from_numpy(copy.host[copy.start : copy.stop]), part
 
 
 def _power_of_two(least: int) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor
 from fbankd.torch import plain, tiles
 from fbankd.torch.batch import Batch
 from fbankd_core import engines
-from fbankd_core.engines import probe
+from fbankd_core.engines import probe, tensor_maths
 from fbankd_core.engines.base import Engine, Span
 from fbankd_core.engines.tiled import Tile, TiledEngine
 from fbankd_core.errors import describe
@@ -54,7 +54,7 @@ class Fused(Engine):
         tile = Tile(recipe, samples.flatten(), starts, keys, len(starts), float(recipe.input_scale))
         # Triton launches on the current card, whichever holds the tensors.
         on_card = torch.cuda.device(self._device) if samples.is_cuda else contextlib.nullcontext()
-        with self._lock, on_card, plain.full_precision(self._device):
+        with self._lock, on_card, tensor_maths.full_precision(self._device):
             return self._engine.features(tile).view(items, len(within), recipe.width)
 
     def compute(self, spans: Sequence[Span]) -> None:

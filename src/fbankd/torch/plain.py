@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from functools import lru_cache
 
 import numpy as np
@@ -32,12 +31,6 @@ def traceable_rows(batch: Batch, frames: int, *, has_fft: bool = True) -> Tensor
     return _of_frames(recipe, batch.read(batch.taps(0, frames))[:, at], batch.dither_keys(0, frames), tables)
 
 
-def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Turns autocast off: a power spectrum overflows float16, and bfloat16 keeps two digits of it."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
-
-
 def _of_frames(recipe: Recipe, frames: Tensor, keys: Tensor | None, tables: Tables) -> Tensor:
     dtype = frames.dtype
     # TF32 cannot be turned off for one thread alone, so the products are taken in a type that it leaves as it is.
@@ -46,7 +39,7 @@ def _of_frames(recipe: Recipe, frames: Tensor, keys: Tensor | None, tables: Tabl
     if keys is not None:
         frames = frames + recipe.dither * tensor_maths.noise(keys, recipe.framing.window_size)
     tables = Tables(tables.window.to(working), *(None if table is None else table.to(working) for table in tables[1:]))
-    with full_precision(frames.device):
+    with tensor_maths.full_precision(frames.device):
         return tensor_maths.features(frames, recipe, tables).to(dtype)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fbankd.torch import plain
 from fbankd.torch.batch import Batch, feature_type
+from fbankd_core.engines import tensor_maths
 from fbankd_core.features.recipe import Recipe
 
 # A tile is sized in values, as the engines' are. On a card a launch is dear, and on the CPU a cache miss.
@@ -61,7 +62,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         batch = Batch(ctx.recipe, *ctx.saved_tensors)
-        with plain.full_precision(batch.waves.device):
+        with tensor_maths.full_precision(batch.waves.device):
             if torch.is_grad_enabled():  # a second derivative is wanted, which needs the whole graph
                 whole = plain.traceable_rows(batch, ctx.frames)
                 (of_waves,) = torch.autograd.grad(whole, batch.waves, gradients, create_graph=True)

@@ -131,8 +131,12 @@ def _copied(run: Run, framing: Framing) -> Run:
     return Run(padded, 0, run.first_frame, run.frames)
 
 
-def framer_maker(recipe: Recipe) -> Callable[[], Framer]:
+def needs_preparing(recipe: Recipe) -> bool:
     framing = recipe.framing
-    if framing.edges is Edges.MIRROR and framing.length is None and not recipe.signal_preemphasis:
-        return partial(Framer, framing)
-    return partial(PreparingFramer, framing, recipe.signal_preemphasis)
+    return framing.edges is not Edges.MIRROR or framing.length is not None or bool(recipe.signal_preemphasis)
+
+
+def framer_maker(recipe: Recipe) -> Callable[[], Framer]:
+    if needs_preparing(recipe):
+        return partial(PreparingFramer, recipe.framing, recipe.signal_preemphasis)
+    return partial(Framer, recipe.framing)

@@ -14,8 +14,8 @@ from fbankd_core.audio.conform import Conformer
 from fbankd_core.audio.decoder import Block
 from fbankd_core.engines.base import Ahead, Engine, Span, Steps
 from fbankd_core.features import dither, stages, storing
-from fbankd_core.features.framers import Framer, framer_maker
-from fbankd_core.features.framing import Features, Run, Samples, join
+from fbankd_core.features.framers import Framer, framer_maker, needs_preparing
+from fbankd_core.features.framing import Features, Run, Samples, join, whole_run
 from fbankd_core.features.options import Options
 from fbankd_core.features.recipe import Recipe, recipe_for
 from fbankd_core.features.sinks import Sink
@@ -209,6 +209,15 @@ def _gathered(blocks: Iterable[Block]) -> Iterator[Block]:
         size += block.size
     if parts:
         yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def one_turn_of(options: Options, recordings: Iterable[Samples], tile_frames: int) -> list[Run] | None:
+    """A run for each whole recording, if they fit one turn together and a pipeline would add nothing to the engine."""
+    recipe, _, has_stages, _ = _layout(options, tile_frames)
+    if has_stages or needs_preparing(recipe):
+        return None
+    runs = [whole_run(recipe.framing, samples) for samples in recordings]
+    return runs if sum(run.frames for run in runs) * recipe.cost <= tile_frames else None
 
 
 def compute(steps: Steps[None], engine: Engine) -> None:

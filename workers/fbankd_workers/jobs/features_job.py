@@ -9,15 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from fbankd_core.audio import files
 from fbankd_core.audio.decoder import Block, Decoder, PcmDecoder
-from fbankd_core.buffers import MemoryBuffer
-from fbankd_core.engines.base import Span, Steps
+from fbankd_core.buffers import Buffer, MemoryBuffer
+from fbankd_core.engines.base import Span, Steps, non_finite
 from fbankd_core.errors import AudioError, Failure, TooLargeError, UnavailableError
-from fbankd_core.features import filters
-from fbankd_core.features.framing import Samples
+from fbankd_core.features import dither, filters
+from fbankd_core.features.framing import Run, Samples
 from fbankd_core.features.options import Options
-from fbankd_core.features.pipeline import Pipeline, expected_values
+from fbankd_core.features.pipeline import Pipeline, expected_values, one_turn_of
+from fbankd_core.features.recipe import recipe_for
 from fbankd_workers.jobs import sharing
 from fbankd_workers.jobs.base import Context, Finished, Job, NeedsRoom, failure_of
 from fbankd_workers.jobs.buffer_sink import BufferSink, OutputFullError
@@ -30,6 +33,10 @@ class Upload(NamedTuple):
     size: int
     dtype: str | None = None  # of bare samples; None for an audio file
     rate: int = 0
+
+    def samples_in(self, buffer: Buffer) -> Samples:
+        dtype = np.dtype(self.dtype)
+        return buffer.array(self.offset, self.size // dtype.itemsize, dtype)
 
 
 class Computed(NamedTuple):
@@ -49,7 +56,7 @@ class FeaturesJob(Job[Upload, Computed]):
     def run(self, items: Sequence[Upload], context: Context) -> Steps[Finished[Computed] | NeedsRoom]:
         batch = _Batch(self, context)
         results: list[Computed | Failure] = []
-        in_place = all(map(batch.is_in_place, items))
+        in_place = batch.are_in_place(items)
         try:
             if in_place:
                 results = yield from batch.in_place(items)
@@ -70,20 +77,43 @@ class _Batch:
         self.end = job.start  # of the features so far
         self.seen = 0  # bytes of the uploads that have been opened
 
-    def is_in_place(self, item: Upload) -> bool:
-        in_memory = isinstance(self._input, MemoryBuffer) and isinstance(self._output, MemoryBuffer)
-        plain = item.dtype is not None and item.rate == self._options.sample_frequency and not self._options.channel
-        return in_memory and plain and item.size / 2 / item.rate <= self._job.max_seconds
+    def are_in_place(self, items: Sequence[Upload]) -> bool:
+        if self._options.channel or not all(isinstance(one, MemoryBuffer) for one in (self._input, self._output)):
+            return False
+        rate = self._options.sample_frequency
+        most_bytes = 2 * rate * self._job.max_seconds
+        return all(item.dtype and item.rate == rate and item.size <= most_bytes for item in items)
 
     def in_place(self, items: Sequence[Upload]) -> Steps[list[Computed | Failure]]:
         """Waveforms that need no decoding: the engine reads and writes the arena, several to a tile."""
+        waveforms = [item.samples_in(self._input) for item in items]
+        if self._job.dtype == "float32" and (runs := one_turn_of(self._options, waveforms, self._tile_frames)):
+            return (yield from self._in_one_turn(runs))
         each = []
-        for item in items:
-            samples = self._input.part(item.offset, item.size).array(0, item.size, str(item.dtype))
+        for samples in waveforms:
             each.append(self._waveform(samples, self.end))
-            self.end += self._room_for(len(samples), item.rate)
+            self.end += self._room_for(len(samples), self._options.sample_frequency)
         self._require(self.end)
         return (yield from _sharing_tiles(each, self._tile_frames))
+
+    def _in_one_turn(self, runs: list[Run]) -> Steps[list[Computed | Failure]]:
+        """The usual batch, without a pipeline for each waveform: beside a card those are a fifth of the host's work."""
+        options, recipe, start = self._options, recipe_for(self._options), self.end
+        self.end += 4 * recipe.width * sum(run.frames for run in runs)
+        self._require(self.end)
+        rows = self._output.array(start, (self.end - start) // 4, np.float32).reshape(-1, recipe.width)
+        spans, computed, row = [], [], 0
+        for run in runs:
+            spans.append(Span(recipe, run, dither.seed_for_recording(options), rows[row : row + run.frames]))
+            computed.append(
+                Computed(start + 4 * recipe.width * row, run.frames, len(run.samples), options.sample_frequency)
+            )
+            row += run.frames
+        try:
+            yield [span for span in spans if span.run.frames]
+        except MemoryError as error:
+            return [failure_of(error)] * len(runs)
+        return [one if span.finite else failure_of(non_finite()) for one, span in zip(computed, spans, strict=True)]
 
     def _waveform(self, samples: Samples, start: int) -> Steps[Computed | Failure]:
         sink = BufferSink(self._output, start, self._job.dtype)

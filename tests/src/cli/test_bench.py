@@ -121,7 +121,7 @@ def test_the_host_cost_benchmark_and_the_http_check_run(tmp_path):
     subprocess.run([sys.executable, "bench/gpu_check.py", "--device=cpu", "--only=HTTP"], cwd=ROOT, check=True)
     command = [sys.executable, "bench/gpu_host_cost.py", "--quick", "--json", tmp_path / "a.json"]
     subprocess.run(command, cwd=ROOT, check=True)
-    assert json.loads((tmp_path / "a.json").read_text())["WAV uploads"]["cuda"]["decoder"] > 0
+    assert json.loads((tmp_path / "a.json").read_text())["FLAC uploads"]["cuda"]["decoder"] > 0
 
 
 @pytest.mark.gpu

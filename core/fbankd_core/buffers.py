@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 from abc import ABC, abstractmethod
@@ -12,10 +13,21 @@ from numpy.typing import DTypeLike, NDArray
 
 Bytes = Any  # bytes, a memoryview or a contiguous array
 _SEARCH_STEP = 1 << 16
+_address_of, _first_byte_of = ctypes.addressof, ctypes.c_char.from_buffer
 
 
 def as_bytes(data: Bytes) -> memoryview:
     return data.reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data).cast("B")
+
+
+def address_of(array: Any) -> int:
+    """Of a contiguous array that is not empty. `array.ctypes.data` takes four times as long."""
+    try:
+        return _address_of(_first_byte_of(array))
+    except TypeError:  # it is read-only, or not contiguous
+        if not array.flags.c_contiguous:
+            raise ValueError("the array must be contiguous") from None
+        return int(array.ctypes.data)
 
 
 def write_all(descriptor: int, data: Bytes, offset: int) -> None:

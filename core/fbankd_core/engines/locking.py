@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fbankd_core.buffers import address_of
 from fbankd_core.engines import probe
 from fbankd_core.engines.base import Engine
 from fbankd_core.errors import SetupError, describe
@@ -22,10 +23,11 @@ class Window:
         self.views = {np.dtype(kind): memory.view(kind) for kind in (np.int16, np.float32)}
 
     def index_of(self, array: NDArray[Any]) -> int | None:
-        """Where the array begins in the view of its type, if all of it lies in the window."""
-        offset = array.ctypes.data - self.address
-        inside = 0 <= offset <= self.size - array.nbytes and array.flags.c_contiguous and array.dtype in self.views
-        return offset // array.itemsize if inside and not offset % array.itemsize else None
+        """Where an int16 or float32 array begins in the view of its type, if all of it lies in the window."""
+        if not array.flags.c_contiguous:
+            return None
+        index, misaligned = divmod(offset := address_of(array) - self.address, array.itemsize)
+        return index if 0 <= offset <= self.size - array.nbytes and not misaligned else None
 
 
 window: Window | None = None  # as locking is a fact about the process, so is this

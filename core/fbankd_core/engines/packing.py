@@ -61,6 +61,8 @@ def part_of(run: Run, framing: Framing, first: int, frames: int) -> Run:
 
 def rows_of(piece: Piece) -> NDArray[np.float32]:
     span, part = piece
+    if part is span.run:
+        return span.out
     first = part.first_frame - span.run.first_frame
     return span.out[first : first + part.frames]
 

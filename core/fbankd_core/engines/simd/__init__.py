@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fbankd_core.buffers import address_of
 from fbankd_core.engines.base import Engine, Span, sample_scale
 from fbankd_core.engines.simd.plan import load_kernel, plan_for
 from fbankd_core.errors import SetupError
@@ -21,7 +21,6 @@ from fbankd_core.sizes import MIB
 
 _FLOAT32 = np.dtype(np.float32)
 _SAMPLE_TYPES = (_FLOAT32, np.dtype(np.int16))
-_address_of, _first_byte_of = ctypes.addressof, ctypes.c_char.from_buffer
 
 
 class _Scratch(threading.local):
@@ -34,7 +33,7 @@ class _Scratch(threading.local):
     def prepare(self, recipe: Recipe, samples: Samples) -> tuple[Kernel, int]:
         plan = plan_for(recipe, sample_scale(recipe, samples))
         array = self._array if self._array.size >= plan.scratch_bytes else np.empty(plan.scratch_bytes, np.uint8)
-        self._array, self.last = array, (recipe, samples.itemsize, plan.kernel, _address(array))
+        self._array, self.last = array, (recipe, samples.itemsize, plan.kernel, address_of(array))
         return self.last[2:]
 
 
@@ -68,23 +67,13 @@ class SimdEngine(Engine):
                 kernel, scratch = _scratch.prepare(recipe, samples)
             keys = dither.frame_keys(span.seed, run.first_frame, frames + LANES) if recipe.dither else None
             finite = kernel(
-                source=_address(samples),
+                source=address_of(samples),
                 num_samples=size,
                 sample_bytes=samples.itemsize,
                 start=run.start,
                 frames=frames,
-                keys=0 if keys is None else _address(keys),
-                out=_address(out),
+                keys=0 if keys is None else address_of(keys),
+                out=address_of(out),
                 scratch=scratch,
             )
             span.finite = finite != 0
-
-
-def _address(array: Any) -> int:
-    """`array.ctypes.data` takes three times as long, which counts for short audio."""
-    try:
-        return _address_of(_first_byte_of(array))
-    except TypeError:  # it is read-only, or not contiguous
-        if not array.flags.c_contiguous:
-            raise ValueError("a span's arrays must be contiguous") from None
-        return int(array.ctypes.data)

@@ -178,9 +178,19 @@ def test_joined_mpeg_streams_whose_tracks_differ_give_what_each_gives(tmp_path, 
     assert all(abs(len(samples) / 48000 - seconds) < 0.1 for samples in alone.values())
     for one, other in itertools.permutations(parts, 2):
         assert np.array_equal(decoded(one + other + one), np.concatenate([alone[one], alone[other], alone[one]]))
-    for part in parts:  # no part is lost before a file of another format either
-        samples, error = outcome(part + encoded(SAMPLES, 48000))
-        assert error or len(samples) == len(alone[part]) + len(SAMPLES)
+
+
+@pytest.mark.slow
+def test_mpeg_streams_are_joined_to_each_other_and_to_other_formats(tmp_path):
+    names = ("a.ts", "a.m2ts", "a.vob", "a.mp3", "a.wav", "a.flac", "a.ogg")
+    parts = {name: converted(tmp_path, name, "-ar 48000 -t 1") for name in names}
+    for one, other in itertools.permutations(names, 2):
+        samples, error = outcome(parts[one] + parts[other])
+        if {one, other} == {"a.ts", "a.m2ts"}:  # the change in the size of packets looks like damage
+            assert error.code == "damaged_audio"
+        else:
+            expected = np.concatenate([decoded(parts[one]), decoded(parts[other])])
+            assert not error and np.array_equal(samples, expected), (one, other)
 
 
 @pytest.mark.parametrize("suffix", ["ts", "vob"])

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fbankd_core.audio.codecs import ffmpeg, tags
-from fbankd_core.audio.codecs.table import SNIFF_BYTES, Codec
+from fbankd_core.audio.codecs.table import SNIFF_BYTES, Codec, other_format_at
 from fbankd_core.audio.decoder import Decoder, damaged
 from fbankd_core.buffers import Buffer
 
@@ -38,7 +38,10 @@ def open_file(file: Buffer, codec: Codec) -> Decoder:
     whole = file.part(0, end)
     decoder = ffmpeg.open_until(whole, codec, _changes(whole, first, size))
     if decoder.file_bytes is None and tags.skip(file, end) < file.size:
-        decoder.flaw = damaged(f"the packet at byte {end} is broken")
+        if other_format_at(file, after := end - (size - 188), codec):
+            decoder.file_bytes = after
+        else:
+            decoder.flaw = damaged(f"the packet at byte {end} is broken")
     return decoder
 
 

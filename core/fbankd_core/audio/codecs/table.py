@@ -32,6 +32,11 @@ class Codec:
     weak: bool = False  # whether other data can match the magic by chance
     broadcast: bool = False  # whether a recording of it may begin and end within a frame
 
+    @property
+    def may_follow(self) -> bool:
+        """Whether it counts when found after another file. A broadcast does, since ignoring one would lose audio."""
+        return self.broadcast or not self.weak
+
     @functools.cached_property
     def recognises(self) -> Callable[[bytes], object]:
         return self.magic if callable(self.magic) else re.compile(self.magic, re.DOTALL).match
@@ -106,7 +111,7 @@ class Found:
         gap = self.file.read(decoder.file_bytes, _MOST_LINE_ENDS)  # which `echo` between two `cat`s puts in
         start = decoder.file_bytes + len(gap) - len(gap.lstrip(b"\r\n"))
         found = find(self.file.part(start, self.file.size))
-        return None if found is None or (found.codec.weak and found.codec is not self.codec) else found
+        return found if found and found.codec.may_follow else None
 
 
 def find(file: Buffer) -> Found | None:
@@ -126,7 +131,7 @@ def find(file: Buffer) -> Found | None:
 def other_format_at(file: Buffer, offset: int, codec: Codec) -> bool:
     """Whether an audio file of another format than this one begins here."""
     found = find(file.part(offset, file.size)) if offset < file.size else None
-    return found is not None and found.codec is not codec and not found.codec.weak
+    return found is not None and found.codec is not codec and found.codec.may_follow
 
 
 def _mp3_behind_junk(file: Buffer) -> Found | None:

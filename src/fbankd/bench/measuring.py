@@ -21,6 +21,7 @@ class Measurement:
     stages: Counter[str] = field(default_factory=Counter)  # seconds, summed over those
     rejections: int = 0
     engines: str = ""
+    fallback_reason: str | None = None  # why `auto` used no card
     peak_host: int = 0
     peak_device: int | None = None
 

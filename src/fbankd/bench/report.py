@@ -32,7 +32,7 @@ def line(row: Row) -> str:
         row["rejections"],
         f"{format_size(row['peak_host_bytes'])} / {format_size(row['memory_budget'])}",
         f"{format_size(row['peak_device_bytes'])} / {device_budget}" if row["peak_device_bytes"] else "-",
-    )
+    ) + (f"\n  no card was used: {row['fallback_reason']}" if row["fallback_reason"] else "")
 
 
 def _setting(row: Row) -> str:

@@ -68,6 +68,7 @@ def _figures(measured: Measurement) -> Row:
     p50, p99 = np.percentile(measured.latencies, [50, 99]) * 1000
     return {
         "ran_on": measured.engines,
+        "fallback_reason": measured.fallback_reason,
         "times_real_time": statistics.median(measured.speeds),
         "slowest_round": min(measured.speeds),
         "fastest_round": max(measured.speeds),
@@ -93,6 +94,8 @@ def recommend(rows: Sequence[Row]) -> list[Row]:
     """One row for each setting. Of those within 5% of its best: the CPU if it is there, then the fewest workers."""
     chosen = []
     for group in grouped(rows, SETTING):
+        if any(row.get("device") == "cpu" for row in group):  # `auto` without its card differs from these only by noise
+            group = [row for row in group if not (row.get("device") == "auto" and row["ran_on"].endswith("on cpu"))]
         best = max(row["times_real_time"] for row in group)
         row = min(
             (row for row in group if row["times_real_time"] >= CLOSE_ENOUGH * best),

@@ -28,7 +28,8 @@ def measure(
         memory.watch(service.pid),
         ProcessPoolExecutor(clients, spawn, _join, (start_line,)) as processes,
     ):
-        worker = Client(service.url).status()["workers"][0]
+        status = Client(service.url).status()
+        worker, result.fallback_reason = status["workers"][0], status["fallback_reason"]
         result.engines = f"{worker['engine']} on {worker['device']}"
         for _ in range(rounds):
             arguments = (service.url, audio, seconds, batch_seconds)

@@ -58,6 +58,14 @@ def test_recommendation_is_the_fewest_workers_within_five_percent():
     assert [row["workers"] for row in sweep.recommend([*rows, {"status": "cannot start"}])] == [4]
 
 
+def test_auto_is_not_recommended_for_noise_where_it_used_no_card():
+    setting = {"path": "http", "engine": "auto", "memory_budget": 1, "clients": 1, "status": "ok", "workers": 1}
+    cpu = {**setting, "device": "cpu", "ran_on": "simd on cpu", "times_real_time": 100}
+    for ran_on, wanted in (("simd on cpu", "cpu"), ("torch on cuda:0", "auto")):
+        auto = {**setting, "device": "auto", "ran_on": ran_on, "times_real_time": 120}
+        assert [row["device"] for row in sweep.recommend([cpu, auto])] == [wanted]
+
+
 def test_the_cpu_is_recommended_unless_a_card_is_clearly_faster():
     setting = {"path": "http", "engine": "auto", "memory_budget": 1, "clients": 1, "status": "ok"}
     for on_card, wanted in ((104, "--device cpu --workers 2"), (110, "--device cuda --workers 1")):

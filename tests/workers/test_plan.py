@@ -39,6 +39,16 @@ def test_the_budget_named_for_a_payload_holds_it(front, members, more):
     assert plan.make(budget, front, members, workload).payload >= made.payload + more
 
 
+@pytest.mark.parametrize(
+    ("cards", "decoders", "advice"), [(1, 1, ""), (1, 3, " or lower --decoders"), (2, 1, " or lower --workers")]
+)
+def test_a_refusal_names_only_counts_that_can_be_lowered(cards, decoders, advice):
+    one = plan.WorkerMemory(machine.Footprint(MIB, MIB), 0)
+    members = [dataclasses.replace(one, decodes=False)] * cards + [dataclasses.replace(one, relays=True)] * decoders
+    with pytest.raises(SetupError, match=rf"{cards} worker\(s\) and {decoders} decoder.*--memory-budget{advice}$"):
+        plan.make(MIB, MIB, members, SERVICE)
+
+
 @pytest.mark.parametrize("waveforms", [True, False])
 def test_each_gpu_worker_s_pinned_memory_is_planned_and_the_window_is_bounded(waveforms):
     on_card = plan.WorkerMemory(machine.Footprint(MIB, 300 * MIB, 10 * MIB), 0, decodes=False, pinned=64 * MIB)

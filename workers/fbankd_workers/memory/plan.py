@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -82,12 +83,14 @@ def make(budget: int, front: int, workers: Sequence[WorkerMemory], workload: Wor
     if not fits(budget, front, workers, workload):
         least = least_budget(front, workers, workload)
         terms = {**_fixed_terms(least, front, workers, workload), "payloads": workload.least_payload}
+        counts = Counter("decoder" if worker.relays else "worker" for worker in workers)
+        asked = " and ".join(f"{count} {kind}(s)" for kind, count in counts.items())
         raise SetupError(
-            f"a memory budget of {format_size(budget)} is too small for {len(workers)} worker(s); the least that "
+            f"a memory budget of {format_size(budget)} is too small for {asked}; the least that "
             f"would work is {format_size(least)} ("
             + ", ".join(f"{name} {format_size(size)}" for name, size in terms.items())
             + "). Raise --memory-budget"
-            + (" or lower --workers" if len(workers) > 1 else ""),
+            + "".join(f" or lower --{kind}s" for kind, count in counts.items() if count > 1),
             code="budget_too_small",
         )
     terms = _fixed_terms(budget, front, workers, workload)

@@ -85,6 +85,7 @@ def mix(words: Tensor) -> Tensor:
 def noise(keys: Tensor, width: int) -> Tensor:
     """Dither (..., width) of unit variance, for frames with these int64 keys."""
     # A table, because torch.compile would fold `torch.arange(width) * STEP` into 32-bit index arithmetic.
-    words = mix(keys[..., None] + torch.tensor(np.arange(width, dtype=np.int64) * dither.STEP, device=keys.device))
+    steps = torch.tensor(np.arange(width, dtype=np.int64) * dither.STEP, device="cpu")
+    words = mix(keys[..., None] + steps.to(keys.device, non_blocking=keys.is_cuda))
     words = (words & 0x00FF00FF) + ((words >> 8) & 0x00FF00FF)
     return (((words & 0xFFFF) + (words >> 16)).float() - dither.MEAN) * dither.UNIT

@@ -71,4 +71,5 @@ def _rearranged(rows: Tensor, counts: Tensor, options: Options) -> Tensor:
 def _for_each_column(values: tuple[float, ...], options: Options, like: Tensor) -> Tensor | float:
     if len(values) == 1:
         return values[0]
-    return torch.tensor(values * (options.dim // len(values)), dtype=like.dtype, device=like.device)
+    table = torch.tensor(values * (options.dim // len(values)), dtype=like.dtype, device="cpu")
+    return table.to(like.device, non_blocking=like.is_cuda)  # a plain upload would wait for all the card's work

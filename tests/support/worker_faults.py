@@ -27,6 +27,8 @@ if "fbankd_workers.child.worker" in sys.orig_argv[-1]:
     def compute(self, spans, real=SimdEngine.compute):
         if os.path.exists({folder!r} + "/slow"):
             time.sleep(0.1)
+        for span in spans:  # a small batch of waveforms has no pipelines
+            misbehave(len(span.run.samples))
         real(self, spans)
 
     features_job.Pipeline.finish, SimdEngine.compute = finish, compute

@@ -125,11 +125,8 @@ def test_every_gpu_test_is_collected_with_only_those_packages(bare_python):
 
 
 @pytest.mark.slow
-def test_the_host_cost_benchmark_and_the_http_check_run(tmp_path):
+def test_the_gpu_check_s_http_part_runs():
     subprocess.run([sys.executable, "bench/gpu_check.py", "--device=cpu", "--only=HTTP"], cwd=ROOT, check=True)
-    command = [sys.executable, "bench/gpu_host_cost.py", "--quick", "--json", tmp_path / "a.json"]
-    subprocess.run(command, cwd=ROOT, check=True)
-    assert json.loads((tmp_path / "a.json").read_text())["FLAC uploads"]["cuda"]["decoder"] > 0
 
 
 @pytest.mark.gpu
@@ -145,3 +142,4 @@ def test_peer_benchmarks_run(tmp_path):
     results = json.loads((tmp_path / "a.json").read_text())
     assert {"fbankd", "lhotse"} <= set(results["kernel_speed"]["2 to 20 s"])
     assert all("peak MiB" in row for row in results["long_recordings"]["30 s"].values())
+    assert results["gpu_host_cost"]["FLAC uploads"]["cuda"]["decoder"] > 0

@@ -16,6 +16,7 @@ from fbankd.corpus.model.records import ProbedRecording
 from fbankd.corpus.model.sources import Source
 from fbankd.corpus.worker.fetching import Fetcher
 from fbankd_core.audio import files
+from fbankd_core.audio.streaming import result_of
 from fbankd_core.buffers import Buffer
 from fbankd_core.errors import AudioError
 
@@ -52,13 +53,7 @@ class Headers:
     def _opened(self, source: Source) -> Iterator[Buffer]:
         assert source.local_file
         with contextlib.ExitStack() as stack:
-            steps = self._fetcher.fetch(source, stack)
-            try:
-                while True:
-                    next(steps)
-            except StopIteration as end:
-                file: Buffer = end.value
-            yield file
+            yield result_of(self._fetcher.fetch(source, stack))
 
 
 def as_file(source: Source) -> Source:

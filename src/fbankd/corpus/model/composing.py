@@ -135,13 +135,13 @@ class Composer:
         reference, transforms = _reference_of(cut), cut.get("transforms") or ()
         if not audible or "snr_reference" in cut or any(one["name"] != "Volume" for one in transforms):
             raise NotComposableError
-        parts = {id(track): self.cut(_cut_of(track), channel, alone=False) for track in audible}
+        parts = {id(track): self.cut(cuts.of_track(track), channel, alone=False) for track in audible}
         rate, channels = parts[id(audible[0])].rate, max(part.channels for part in parts.values())
         if any(part.rate != rate or part.channels not in (1, channels) for part in parts.values()):
             raise NotComposableError
 
         def every_channel(track: manifests.Track) -> tuple[Expression, ...]:
-            inner = _cut_of(track)
+            inner = cuts.of_track(track)
             part = parts.get(id(track)) or self.cut(inner, 0, alone=False)
             if not count_samples(part.duration, part.rate):
                 raise NotComposableError  # it has no energy
@@ -230,10 +230,6 @@ def _reference_of(mix: cuts.Cut) -> manifests.Track:
         if track.get("is_snr_reference"):
             return track
     for track in mix["tracks"]:
-        if track.get("snr") is None and cuts.kind(_cut_of(track)) != cuts.PADDING:
+        if track.get("snr") is None and cuts.kind(cuts.of_track(track)) != cuts.PADDING:
             return track
     raise NotComposableError
-
-
-def _cut_of(track: manifests.Track) -> cuts.Cut:
-    return {"type": track.get("type", ""), **track["cut"]}

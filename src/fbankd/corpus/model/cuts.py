@@ -75,7 +75,7 @@ def unprobed(
     }
 
 
-def _track_cut(track: Track) -> Cut:
+def of_track(track: Track) -> Cut:
     return {"type": track.get("type", ""), **track["cut"]}
 
 
@@ -86,7 +86,7 @@ def leaves(cut: Cut, offset: float = 0, *, muted_too: bool = False) -> Iterator[
         return
     for track in cut["tracks"]:
         if muted_too or not track.get("mute"):
-            yield from leaves(_track_cut(track), offset + track.get("offset", 0), muted_too=muted_too)
+            yield from leaves(of_track(track), offset + track.get("offset", 0), muted_too=muted_too)
 
 
 def duration(cut: Cut) -> float:
@@ -124,7 +124,7 @@ def audio_only(cut: Cut) -> Cut:
     kept = cast(Cut, {name: value for name, value in cut.items() if name not in ("supervisions", "custom", "features")})
     kept["id"] = ""
     if kind(cut) == MIXED:
-        kept["tracks"] = [{**track, "cut": audio_only(_track_cut(track))} for track in cut["tracks"]]
+        kept["tracks"] = [{**track, "cut": audio_only(of_track(track))} for track in cut["tracks"]]
     return kept
 
 

@@ -16,6 +16,7 @@ import xxhash
 from fbankd.corpus.model.records import AudioIdentity
 from fbankd.corpus.model.sources import Source
 from fbankd_core.audio import files
+from fbankd_core.audio.streaming import result_of
 
 _BLOCK, _BLOCKS_PER_STEP = 1 << 18, 32
 _REMEMBERED = 256  # more than a worker keeps open, so that an identity is never newer than the open file
@@ -75,13 +76,7 @@ class Identities:
         return tuple(found)
 
     def of(self, source: Source) -> AudioIdentity | None:
-        steps = self._of(source)
-        try:
-            while True:
-                next(steps)
-        except StopIteration as end:
-            identity: AudioIdentity | None = end.value
-            return identity
+        return result_of(self._of(source))
 
     def _of(self, source: Source) -> Generator[None, None, AudioIdentity | None]:
         if (path := source.local_file) is None:

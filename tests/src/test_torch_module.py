@@ -279,3 +279,10 @@ def test_a_card_passes_the_probe_and_is_never_waited_for():
         Fbank()(waves, lengths)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_lengths_may_be_an_empty_list_but_not_one_number():
+    features, frames = Fbank()(torch.zeros(0, 999), [])
+    assert len(features) == len(frames) == 0
+    with pytest.raises(fbankd.InputError, match="one for each"):
+        Fbank()(torch.zeros(2, 999), 999)

@@ -88,7 +88,8 @@ class Fbank(torch.nn.Module):
 
 def _checked(lengths: Tensor | Sequence[int], waves: Tensor) -> Tensor:
     if not isinstance(lengths, Tensor):
-        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+        lengths = torch.tensor(lengths, device="cpu")
+        lengths = lengths if lengths.numel() else lengths.long()  # torch takes an empty list for floats
     if lengths.is_floating_point() or lengths.dtype == torch.bool:
         raise InputError(f"lengths is of type {lengths.dtype}; give whole numbers of samples, not fractions or a mask")
     if lengths.ndim != 1 or (not routes.is_tracing() and lengths.shape[0] != waves.shape[0]):

@@ -181,6 +181,19 @@ def test_joined_mpeg_streams_whose_tracks_differ_give_what_each_gives(tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("suffix", MPEG_STREAMS)
+@pytest.mark.parametrize("codec", ["mp2", "ac3"])
+def test_an_mpeg_stream_is_not_taken_for_the_frames_that_it_holds(tmp_path, suffix, codec):
+    """The lower the bit rate, the more frames lie in a row between two of the container's headers."""
+    for kilobits, seconds in itertools.product((32, 64, 192), (0.45, 4)):
+        flags = f"-c:a {codec} -b:a {kilobits}k -ar 48000 -t {seconds}"
+        bare = decoded(converted(tmp_path, f"a.{codec}", flags))
+        contained = decoded(converted(tmp_path, f"a.{suffix}", flags))
+        assert contained.shape == bare.shape, flags
+        assert np.std(contained - bare) < 1e-3 * np.std(bare), flags
+
+
+@pytest.mark.slow
 def test_mpeg_streams_are_joined_to_each_other_and_to_other_formats(tmp_path):
     names = ("a.ts", "a.m2ts", "a.vob", "a.mp3", "a.wav", "a.flac", "a.ogg")
     parts = {name: converted(tmp_path, name, "-ar 48000 -t 1") for name in names}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -120,11 +121,11 @@ def find(file: Buffer) -> Found | None:
     before = file.read(max(0, start - _MOST_LEADING_ZEROS), min(start, _MOST_LEADING_ZEROS))
     zeros = len(before) - len(before.rstrip(b"\0"))
     for size in (_MAGIC_BYTES, SNIFF_BYTES):
-        for offset in range(start, start - zeros - 1, -1):
-            first_bytes = file.read(offset, size)
-            for codec in CODECS:
-                if (size == SNIFF_BYTES or not (codec.weak or codec.broadcast)) and codec.recognises(first_bytes):
-                    return Found(codec, file.part(offset, file.size))
+        beginnings = [(offset, file.read(offset, size)) for offset in range(start, start - zeros - 1, -1)]
+        # The table's order comes first: a container that begins with zeros may hold frames of a later format.
+        for codec, (offset, first_bytes) in itertools.product(CODECS, beginnings):
+            if (size == SNIFF_BYTES or not (codec.weak or codec.broadcast)) and codec.recognises(first_bytes):
+                return Found(codec, file.part(offset, file.size))
     return _mp3_behind_junk(file.part(start, file.size)) if file.read(0, 3) == b"ID3" else None
 
 

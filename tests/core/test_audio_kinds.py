@@ -3,6 +3,7 @@
 import errno
 import itertools
 import random
+import re
 import socket
 import struct
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 
 import fbankd
 from fbankd_core.audio import files
-from fbankd_core.audio.codecs import flac, wav
+from fbankd_core.audio.codecs import flac, table, wav
 from fbankd_core.audio.decoder import BLOCK_VALUES
 from fbankd_core.buffers import MemoryBuffer
 from support.audio_files import decoded, ffmpeg, gathered, id3v1, id3v2, opened, outcome, run
@@ -191,6 +192,29 @@ def test_an_mpeg_stream_is_not_taken_for_the_frames_that_it_holds(tmp_path, suff
         contained = decoded(converted(tmp_path, f"a.{suffix}", flags))
         assert contained.shape == bare.shape, flags
         assert np.std(contained - bare) < 1e-3 * np.std(bare), flags
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kilobits"), [("a.mp3", 64), ("a.mp3", 32), ("a.mp2", 64), ("a.ac3", 48)])
+def test_frames_as_long_as_packets_are_not_taken_for_a_transport_stream(tmp_path, name, kilobits):
+    """At 48 kHz these frames have 192 or 96 bytes, and those of a steady tone repeat."""
+    tones = np.concatenate([np.sin(np.arange(8000) * 2 * np.pi * hertz / 16000) for hertz in range(250, 4000, 250)])
+    source = encoded((3000 * tones).astype(np.int16), format="WAV")
+    data = converted(tmp_path, name, f"-b:a {kilobits}k -ar 48000 -id3v2_version 0 -write_xing 0", source)
+    starts = [at for at in range(0, len(data) - 4096, 64) if re.match(rb"(?s).{0,191}?(G.{191}){6}", data[at:])]
+    assert starts
+    for at in starts:
+        assert abs(len(decoded(data[at:])) / 48000 - (len(data) - at) / (125 * kilobits)) < 0.1, at
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-c:a aac", "-c:a libmp3lame -b:a 8k"])
+@pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
+def test_a_transport_stream_with_many_frames_in_a_packet_is_not_taken_for_them(tmp_path, name, flags):
+    quiet_at_first = encoded(np.concatenate([np.zeros(16000, np.int16), SAMPLES]), format="WAV")
+    data = converted(tmp_path, name, f"{flags} -ar 24000", quiet_at_first)
+    for at in range(0, 1500, 47):
+        assert table.find(MemoryBuffer(data[at:])).codec.demuxer == "mpegts", at
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from fbankd_core.audio.codecs.table import Codec
 from fbankd_core.audio.decoder import Decoder, damaged
 from fbankd_core.buffers import Buffer
 
-_FRAMINGS = {"mp3": mpeg_frames.MP3, "aac": mpeg_frames.ADTS, "loas": mpeg_frames.LOAS, "eac3": mpeg_frames.AC3}
 _EDGE_OF_FILE = re.compile(rb"ID3[\x02-\x04]\0|APETAGEX|LYRICSBEGIN|\0{9}(Xing|Info)")
 
 
@@ -29,7 +28,7 @@ class _Run:
 
 
 def open_file(file: Buffer, codec: Codec) -> Decoder:
-    framing, is_mp3 = _FRAMINGS[codec.demuxer], codec.demuxer == "mp3"
+    framing, is_mp3 = mpeg_frames.FRAMINGS[codec.demuxer], codec.demuxer == "mp3"
     if (start := framing.find(file, 0)) is None:
         raise damaged("it holds no whole frames")
     summary = mp3.summary_of(file.read(start, mp3.SUMMARY_BYTES))

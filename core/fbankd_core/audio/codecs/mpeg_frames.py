@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fbankd_core.buffers import Buffer
+from fbankd_core.buffers import Buffer, MemoryBuffer
 
 MOST_LEADING_BYTES = 4096  # what a recording that begins within a frame has of that frame
 _CONVINCING_RUN = 8  # frames; bare samples often look like one frame, and never like this many in a row
@@ -33,6 +33,13 @@ class Framing:
     def first_frame(self, start: bytes) -> re.Match[bytes] | None:
         """Where a stream begins, in the first bytes of a file."""
         return self._run_in(start, MOST_LEADING_BYTES)
+
+    def spans(self, start: bytes, count: int) -> bool:
+        """Whether a run begins within so many of a file's first bytes, and its headers go on for as many again."""
+        found = self._run_in(start, count)
+        return found is not None and any(
+            offset >= found.start() + count for offset, _, _ in self.walk(MemoryBuffer(start), found.start())
+        )
 
     def find(self, file: Buffer, offset: int) -> int | None:
         """The next offset at which a run of frames begins, however far on."""
@@ -130,3 +137,4 @@ MP3 = Framing(re.compile(rb"\xff(?=[\xe2-\xff][\x10-\xef])"), 4, _mp3)
 ADTS = Framing(re.compile(rb"\xff(?=[\xf0\xf1\xf8\xf9])"), 7, _adts)
 LOAS = Framing(re.compile(rb"\x56(?=[\xe0-\xff])"), 3, _loas)
 AC3 = Framing(re.compile(rb"\x0b\x77"), 6, _ac3)
+FRAMINGS = {"mp3": MP3, "aac": ADTS, "loas": LOAS, "eac3": AC3}  # by FFmpeg's names

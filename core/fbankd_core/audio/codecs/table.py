@@ -21,6 +21,7 @@ _MAGIC_BYTES = 64  # enough for most formats, and cheaper to read
 _MOST_JUNK_BYTES = 1 << 22
 _MOST_LINE_ENDS = 8
 _MOST_LEADING_ZEROS = 4  # with which a format can itself begin
+_TRANSPORT_PACKETS = re.compile(rb".{0,191}?((G.{187}){6}|(G.{191}){6})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Codec:
     @functools.cached_property
     def recognises(self) -> Callable[[bytes], object]:
         return self.magic if callable(self.magic) else re.compile(self.magic, re.DOTALL).match
+
+
+def _is_transport_stream(start: bytes) -> bool:
+    """Bare frames can repeat a "G" every 192 bytes too, but in a transport stream no run outlasts its packet."""
+    return bool(_TRANSPORT_PACKETS.match(start)) and not any(
+        framing.spans(start, 2 * 192) for framing in mpeg_frames.FRAMINGS.values()
+    )
 
 
 MP3 = Codec(".mp3 .mp2 .mpga", mpeg_frames.MP3.first_frame, "mpeg", "mp3", broadcast=True)
@@ -85,7 +93,7 @@ CODECS = (
     Codec("", rb"....\0\0[\0-\x07].\0\x02\0\0", "sndfile", weak=True),  # HTK's waveforms
     Codec("", rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\0-\x0b].{1,3}\0{9,32}(Xing|Info)", "sndfile"),  # free-format MP3
     # The rest have no header, and are known by a run of frames. MPEG-TS holds frames of the others, so it is first.
-    Codec(".m2ts .mts", rb".{0,191}?((G.{187}){6}|(G.{191}){6})", "mpegts", "mpegts", weak=True, broadcast=True),
+    Codec(".m2ts .mts", _is_transport_stream, "mpegts", "mpegts", weak=True, broadcast=True),
     Codec(".ac3 .eac3", mpeg_frames.AC3.first_frame, "mpeg", "eac3", broadcast=True),
     Codec(".aac .adts", mpeg_frames.ADTS.first_frame, "mpeg", "aac", broadcast=True),
     Codec(".loas", mpeg_frames.LOAS.first_frame, "mpeg", "loas", broadcast=True),

@@ -195,6 +195,17 @@ def test_an_mpeg_stream_is_not_taken_for_the_frames_that_it_holds(tmp_path, suff
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.vob", "a.mpg"])
+@pytest.mark.parametrize("flags", ["-b:a 8k -ar 8000", "-b:a 16k -ar 16000", "-b:a 64k -ar 48000 -t 0.45"])
+def test_a_program_stream_that_lacks_its_start_is_refused(tmp_path, name, flags):
+    data = converted(tmp_path, name, f"-c:a libmp3lame {flags}")
+    # With no pack left, what remains cannot be told from bare frames that follow a part of one.
+    for at in range(5, 2048 if data.count(b"\0\0\x01\xba") > 1 else 600, 97):
+        _, error = outcome(data[at:])
+        assert error and error.code in ("damaged_audio", "not_audio"), at
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kilobits"), [("a.mp3", 64), ("a.mp3", 32), ("a.mp2", 64), ("a.ac3", 48)])
 def test_frames_as_long_as_packets_are_not_taken_for_a_transport_stream(tmp_path, name, kilobits):
     """At 48 kHz these frames have 192 or 96 bytes, and those of a steady tone repeat."""

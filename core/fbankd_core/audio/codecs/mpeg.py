@@ -13,6 +13,7 @@ from fbankd_core.audio.decoder import Decoder, damaged
 from fbankd_core.buffers import Buffer
 
 _EDGE_OF_FILE = re.compile(rb"ID3[\x02-\x04]\0|APETAGEX|LYRICSBEGIN|\0{9}(Xing|Info)")
+_PACK_HEADER = re.compile(rb"\0\0\x01\xba.{8,17}\0\0\x01[\xbb-\xff]", re.DOTALL)  # of a VOB or MPG file
 
 
 @dataclass
@@ -35,6 +36,8 @@ def open_file(file: Buffer, codec: Codec) -> Decoder:
     if start and mp3.summary_of(file.read(0, mp3.SUMMARY_BYTES)):
         raise damaged(f"the frames before byte {start} are broken")
     run = _run_from(file, framing, start + (summary.size if summary else 0), is_mp3=is_mp3)
+    if (pack := _PACK_HEADER.search(file.read(0, table.SNIFF_BYTES))) and pack.start() < run.end:
+        raise damaged("it is an MPEG program stream that lacks its start")
     frames = file.part(run.start, run.end - run.start)
     decoder: Decoder
     if not is_mp3:

@@ -41,11 +41,12 @@ class Progress:
         """As much as fits, the least needed last."""
         elapsed, fraction = time.monotonic() - self._began, self.fraction()
         seconds = self.seconds + (self.under_way if self.cuts < self.total_cuts else 0)
+        is_foreseeable = fraction > 0 and (fraction < 1 or self.cuts == self.total_cuts)  # a guess can be outrun
         parts = [
             f"{self.cuts}/{self.total_cuts} cuts",
             *([f"{self.failures} failed"] if self.failures else []),
             f"{seconds / 3600:.2f} h",
-            f"{_clock(elapsed * (1 - fraction) / fraction) if fraction else '?'} left",
+            f"{_clock(elapsed * (1 - fraction) / fraction) if is_foreseeable else '?'} left",
             f"{seconds / elapsed:,.0f}x",
             *([f"{format_size(machine.tree_memory())} of {format_size(self.budget)}"] if self.budget else []),
         ]

@@ -251,6 +251,15 @@ def test_lhotse_reads_a_manifest_whose_features_are_for_kaldi_alone(tmp_path):
     assert [(one.id, one.duration) for one in published] == [("padded", 2), ("padding", 1)]
 
 
+def test_progress_gives_no_time_left_for_a_cut_that_is_longer_than_was_guessed():
+    progress = Progress(1, 100)
+    progress.under_way = 3600
+    time.sleep(0.01)
+    assert "? left" in progress.line(72)
+    progress.add(100, 4000)
+    assert "0:00:00 left" in progress.line(72)
+
+
 def test_progress_moves_within_a_cut_and_fits_its_width():
     progress = Progress(123_456_789, 36_000)
     progress.budget, progress.under_way = 2**37, 3600

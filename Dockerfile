@@ -20,7 +20,7 @@ print(*p['dependencies'], sep='\n')" > all.txt \
  && grep -vE '^(torch|lhotse|scipy)\b' all.txt > light.txt
 
 
-FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
+FROM nvidia/cuda:${CUDA_VERSION}-base-ubuntu24.04 AS cuda-build
 # hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install -y --no-install-recommends g++ make python3-dev python3-venv \
@@ -30,8 +30,7 @@ ENV PATH=/opt/fbankd/bin:$PATH PIP_NO_CACHE_DIR=1
 ARG TORCH_VERSION=2.13.0
 RUN python3 -m venv /opt/fbankd && pip install "torch==${TORCH_VERSION}" "numpy>=1.24"
 COPY scripts/install-kaldifeat /usr/local/bin/
-# kaldifeat has no kernels of its own, but torch's CMake files want an architecture and find no card during a build.
-RUN CUDA_HOME=/usr/local/cuda TORCH_CUDA_ARCH_LIST=8.0 install-kaldifeat
+RUN install-kaldifeat
 COPY --from=requirements /requirements/all.txt /requirements/
 RUN pip install -r /requirements/all.txt "torch==${TORCH_VERSION}"
 COPY --from=wheel /wheel /wheel

@@ -11,7 +11,7 @@ from fbankd_core.errors import AudioError, OptionError, SetupError
 from fbankd_core.features import filters, pipeline
 from fbankd_core.features.options import resolve
 from fbankd_core.features.sinks import ArraySink
-from support.engines import Interpreted, compute, fresh_process, need_triton
+from support.engines import Interpreted, compute, fresh_process, need_triton, need_triton_interpreter
 from support.speech import ROOT, as_float, assert_close, speech
 
 ON_CPU = [
@@ -31,6 +31,7 @@ def engine(request):
     if request.param[0] == "triton":
         need_triton()
     if request.param == ("triton", "cpu"):
+        need_triton_interpreter()
         with fresh_process() as process:
             yield choice.Chain([Interpreted(process)], [])
     else:

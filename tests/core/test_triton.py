@@ -17,7 +17,7 @@ from fbankd_core.engines.torch_engine import TorchEngine
 from fbankd_core.errors import SetupError
 from fbankd_core.features.options import resolve
 from fbankd_core.features.recipe import recipe_for
-from support.engines import Interpreted, compute, fresh_process, need_triton
+from support.engines import Interpreted, compute, fresh_process, need_triton, need_triton_interpreter
 from support.speech import as_float, assert_close, speech
 
 LARGEST = {"sample_frequency": 48000, "frame_length": 170.66, "low_freq": 0, "high_freq": 0}
@@ -33,7 +33,7 @@ def compiler():
 
 @pytest.fixture(scope="module")
 def interpreter():
-    need_triton()
+    need_triton_interpreter()
     with fresh_process() as process:
         yield process
 

@@ -18,7 +18,7 @@ from fbankd.torch import Fbank, fused, plain, routes, tiles
 from fbankd_core.audio.arrays import to_float
 from fbankd_core.features.presets import PRESETS
 from support.batches import OPTION_SETS, assert_each_item_is_its_own, padded
-from support.engines import fresh_process, need_triton
+from support.engines import fresh_process, need_triton_interpreter
 from support.speech import assert_close, speech
 
 LENGTHS = [5003, 0, 1, 2, 79, 80, 199, 201, 399, 400, 401, 560, 1100, 9000]
@@ -96,7 +96,7 @@ def _under_the_interpreter():
 
 @pytest.mark.slow
 def test_the_fused_kernel_under_triton_s_interpreter():
-    need_triton()
+    need_triton_interpreter()
     with fresh_process() as process:
         process.submit(_under_the_interpreter).result()
 

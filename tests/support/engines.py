@@ -1,11 +1,13 @@
 """Running an engine on waveforms, and the triton engine without a card."""
 
+import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+from packaging.version import Version
 
 from fbankd_core import engines
 from fbankd_core.engines import probe
@@ -16,6 +18,13 @@ from fbankd_core.features.options import resolve
 def need_triton():
     if importlib.util.find_spec("triton") is None:
         pytest.skip("triton is not installed (fbankd's triton extra)")
+
+
+def need_triton_interpreter():
+    need_triton()
+    triton, numpy = (Version(importlib.metadata.version(name)) for name in ("triton", "numpy"))
+    if triton < Version("3.7") and numpy >= Version("2.4"):
+        pytest.skip("before 3.7, Triton's interpreter needs numpy below 2.4; compiled kernels do not")
 
 
 def fresh_process():

@@ -181,6 +181,7 @@ def test_a_card_that_does_not_fit_never_breaks_the_budget(card, tmp_path, budget
         "serve",
         "--port=0",
         "--log-format=json",
+        "--max-connections=16",  # with the default, 320 MiB is the service's own least budget, card or no card
         f"--memory-budget={budget}MiB",
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env=card) as process, PeakMemory(process.pid) as memory:

@@ -139,7 +139,6 @@ def test_shar_output(every_kind, uncompressed, tmp_path):
 
 
 def test_lhotse_reads_the_ark(tmp_path):
-    pytest.importorskip("kaldi_native_io", reason="lhotse reads arks with kaldi_native_io, which is not installed")
     cut = cut_of(tmp_path / "a.wav", speech(2))
     done = extract_cuts([cut, cut.with_id("a b")], tmp_path / "out", storage="kaldi_ark", allow_failures=True)
     assert [np.array_equal(one.load_features(), fbankd.fbank(speech(2))) for one in done] == [True]

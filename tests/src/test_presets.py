@@ -23,6 +23,11 @@ def assert_within(actual, expected, bound=2e-3):
     assert np.abs(actual - expected).max() <= bound
 
 
+def need(*packages):
+    for name in packages:
+        pytest.importorskip(name, reason=f"{name} is not installed; it is in the dev extra")
+
+
 def clip(length):
     return as_float(speech(length / 16000, 9))
 
@@ -44,6 +49,7 @@ def clip(length):
     ],
 )
 def test_equals_the_installed_library(library, arguments, options):
+    need("transformers", "librosa")
     reference = getattr(front_ends, library)(**arguments)
     for length in (*AWKWARD, 480_001):
         assert_within(fbankd.fbank(clip(length), **options), reference(clip(length)))
@@ -64,6 +70,7 @@ def test_equals_the_librarys_stored_output(library):
 
 @pytest.mark.slow
 def test_whisper_equals_lhotses_with_its_frame_count():
+    need("librosa")
     reference, options = front_ends.lhotse_whisper(), resolve({"preset": "whisper"})
     for length in (201, 239, 240, *AWKWARD):
         ours = storing.with_lhotse_frames(fbankd.fbank(clip(length), preset="whisper"), options, length)
@@ -72,6 +79,7 @@ def test_whisper_equals_lhotses_with_its_frame_count():
 
 @pytest.mark.slow
 def test_whisper_tiny_hears_the_same():
+    need("transformers")
     from huggingface_hub import hf_hub_download
 
     try:
